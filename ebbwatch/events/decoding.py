@@ -2,22 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import datetime, timedelta
-from itertools import repeat
-from operator import sub
+from operator import length_hint
 from typing import Any, Generic, TypeVar
 
 import msgspec
 import numpy as np
 
 from ebbwatch.compiled import Bools, Ints
-from ebbwatch.events.columns import MAX_AMOUNT, Events, Orders, Readings, Records, to_micros
-from ebbwatch.events.ids import MAX_ID_BYTES, id_column
-from ebbwatch.events.schemas import Control, Order, Reading, RecordHeader, Time
-from ebbwatch.events.times import EARLIEST, EPOCH, LATEST, NO_TIME, to_ms
+from ebbwatch.events.columns import MAX_AMOUNT, MEASURES, Events, Orders, Readings, Records, to_micros
+from ebbwatch.events.fields import Fields
+from ebbwatch.events.ids import MAX_ID_BYTES
+from ebbwatch.events.schemas import Control, Order, Reading, RecordHeader
+from ebbwatch.events.times import EARLIEST, LATEST, NO_TIME
 
 MAX_EVENT_BYTES = 64 * 1024
-LARGEST_EPOCH_SECONDS = 1e11  # the year 5138; as milliseconds, 1973
 
 E = TypeVar("E", bound=Events)
 Faults = dict[str, Bools]  # a reason, and the events that it applies to
@@ -38,25 +36,29 @@ class Stream(Generic[E]):
     """One kind of input: its name, and how its messages become columns."""
 
     name: str
-    parse: Callable[[bytes], Any]
+    parse: Callable[[Any], Any]
     to_columns: Callable[[list[Any], str], tuple[E, Faults]]
 
     def decode(self, messages: Sequence[bytes | None], timezone: str = "UTC") -> Decoded[E]:
-        parsed, controls, rejected = [], {}, {}
-        parse = self.parse
-        for position, message in enumerate(messages):
-            if not message:
-                rejected[position] = "The message is empty. Send one JSON object."
-            elif len(message) > MAX_EVENT_BYTES:
-                rejected[position] = f"The message is over {MAX_EVENT_BYTES:,} bytes. Leave out unused fields."
-            else:
-                try:
-                    parsed.append(parse(message))
-                except UNREADABLE as error:
-                    if control := _as_control(message):
-                        controls[position] = control
-                    else:
-                        rejected[position] = explain(error)
+        parsed: list[Any] = []
+        controls, rejected = {}, {}
+        unread = iter(messages)
+        if max(map(length_hint, messages), default=0) > MAX_EVENT_BYTES:
+            unread = (None if length_hint(message) > MAX_EVENT_BYTES else message for message in messages)
+        while True:
+            try:
+                parsed.extend(map(self.parse, unread))  # keeps what came before a failure
+                break
+            except (*UNREADABLE, TypeError) as error:
+                position = len(parsed) + len(controls) + len(rejected)
+                if not (message := messages[position]):
+                    rejected[position] = "The message is empty. Send one JSON object."
+                elif len(message) > MAX_EVENT_BYTES:
+                    rejected[position] = f"The message is over {MAX_EVENT_BYTES:,} bytes. Leave out unused fields."
+                elif control := _as_control(message):
+                    controls[position] = control
+                else:
+                    rejected[position] = explain(error)
 
         positions = np.arange(len(messages))
         if len(parsed) < len(messages):
@@ -92,69 +94,41 @@ def explain(error: Exception) -> str:
     return f"The message is not UTF-8 JSON: {error}."
 
 
-def _time(value: Time | None, timezone: str) -> int:
-    if value is None:
-        return NO_TIME
-    if isinstance(value, datetime):
-        return to_ms(value, timezone)
-    time_ms = value * 1000 if value < LARGEST_EPOCH_SECONDS else value
-    return round(time_ms) if 0 < time_ms < LATEST else 0
-
-
-def _time_column(values: list[Any], timezone: str) -> Ints:
-    try:
-        seconds = np.fromiter(map(timedelta.total_seconds, map(sub, values, repeat(EPOCH))), np.float64, len(values))
-    except TypeError:  # not all are times with an offset
-        if values.count(None) == len(values):
-            return np.full(len(values), NO_TIME)
-        return np.array([_time(value, timezone) for value in values], np.int64)
-    return np.rint(seconds * 1e6).astype(np.int64) // 1000
-
-
 def _implausible(times: Ints) -> Bools:
     return (times > NO_TIME) & ((times < EARLIEST) | (times >= LATEST))
 
 
-def _fields(parsed: list[Any], schema: type[msgspec.Struct]) -> list[list[Any]]:
-    """The structs' values, as a list for each field."""
-    flat: list[Any] = []
-    for values in map(msgspec.structs.astuple, parsed):
-        flat += values
-    width = len(schema.__struct_fields__)
-    return [flat[field::width] for field in range(width)]
+def _fields(parsed: list[Any], schema: type[msgspec.Struct]) -> Fields:
+    return Fields(schema.__struct_fields__, list(map(msgspec.structs.astuple, parsed)))
 
 
 def _readings(parsed: list[Reading], timezone: str) -> tuple[Readings, Faults]:
-    times, sensors, *measures = _fields(parsed, Reading)
-    values = np.full((len(parsed), len(measures)), np.nan)
-    for column, measure in enumerate(measures):
-        if measure and (measure[0] is not None or measure.count(None) < len(measure)):
-            values[:, column] = measure
-    readings = Readings(_time_column(times, timezone), id_column(sensors), values)
+    fields = _fields(parsed, Reading)
+    measures = np.array([fields.numbers(measure) for measure in MEASURES])
+    readings = Readings(fields.times("timestamp", timezone), fields.ids("sensor_id"), measures.T.copy())
     return readings, {
-        NO_MEASURE: np.isnan(values).all(axis=1),
-        "A measure is infinite. Send a number, or leave it out.": np.isinf(values).any(axis=1),
+        NO_MEASURE: np.isnan(measures).all(axis=0),
+        "A measure is infinite. Send a number, or leave it out.": np.isinf(measures).any(axis=0),
         "The reading has no sensor_id.": readings.entity.sizes == 0,
         _BAD_TIME: _implausible(readings.time),
     }
 
 
 def _orders(parsed: list[Order], timezone: str) -> tuple[Orders, Faults]:
-    times, amounts, customers, order_ids, types, refund_ids, currencies, updates, history = _fields(parsed, Order)
-    amount = np.array(amounts, np.float64)
+    fields = _fields(parsed, Order)
+    amount = fields.numbers("amount")
     out_of_range = ~(np.abs(amount) <= MAX_AMOUNT)
     amount[out_of_range] = 0
-    if "refund" in types:
-        amount = np.where([kind == "refund" for kind in types], -np.abs(amount), amount)
+    is_refund = fields.texts("type").sizes == len("refund")  # the schema allows no other type of that length
     orders = Orders(
-        _time_column(times, timezone),
-        id_column(customers),
-        to_micros(amount),
-        id_column(order_ids),
-        id_column(refund_ids),
-        id_column(currencies),
-        _time_column(updates, timezone),
-        np.frombuffer(bytearray(history), np.bool_),
+        fields.times("timestamp", timezone),
+        fields.ids("customer_id"),
+        to_micros(np.where(is_refund, -np.abs(amount), amount)),
+        fields.ids("order_id"),
+        fields.ids("refund_id"),
+        fields.ids("currency"),
+        fields.times("updated_at", timezone),
+        fields.flags("history"),
     )
     return orders, {
         BAD_AMOUNT: out_of_range,
@@ -173,8 +147,8 @@ def _parse_record(message: bytes) -> dict[str, Any]:
 
 def _records(parsed: list[dict[str, Any]], timezone: str) -> tuple[Records, Faults]:
     """A record has no time of its own: the engine gives it the time at which it entered the log."""
-    fields = np.fromiter(parsed, object, len(parsed))
-    records = Records(np.full(len(parsed), NO_TIME), id_column([record["id"] for record in parsed]), fields)
+    ids = Fields(["id"], [(record["id"],) for record in parsed]).ids("id")
+    records = Records(np.full(len(parsed), NO_TIME), ids, np.fromiter(parsed, object, len(parsed)))
     return records, {"The record has no id.": records.entity.sizes == 0}
 
 

@@ -1,11 +1,10 @@
 """Ids are text, whatever type a spreadsheet or a JSON encoder gave them."""
 
 import re
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
+from ebbwatch.compiled import Bools, Bytes, Ints, kernel
 from ebbwatch.events.texts import Texts
 
 MAX_ID_BYTES = 256
@@ -13,7 +12,8 @@ NO_ID = ("None", "null", "NULL", "NaN", "nan", "undefined")  # what programs pri
 WHOLE_NUMBER = r"^(-?\d+)\.0+$"
 
 _WHOLE_NUMBER = re.compile(WHOLE_NUMBER)
-_SIGNS_OF_AN_UNCLEAN_ID = (".0", " ", "\t", "\r", "\n", *NO_ID)
+_NO_ID_TAILS = np.array([int.from_bytes(word.encode()[-8:]) for word in NO_ID])
+_POINT_ZERO, _SPACE = int.from_bytes(b".0"), ord(" ")
 
 
 def clean_id(value: str | int | float | None) -> str:
@@ -22,15 +22,19 @@ def clean_id(value: str | int | float | None) -> str:
     return "" if text in NO_ID else _WHOLE_NUMBER.sub(r"\1", text) if ".0" in text else text
 
 
-def id_column(values: Sequence[Any]) -> Texts:
-    """`clean_id` of each value, skipping that work for a batch that needs none."""
-    try:
-        joined = "".join(values)
-    except TypeError:
-        if values[0] is None and values.count(None) == len(values):
-            return Texts.packed(b"", np.zeros(len(values), np.int64))
-        values = ["" if value is None else f"{value}" for value in values]
-        joined = "".join(values)
-    if any(sign in joined for sign in _SIGNS_OF_AN_UNCLEAN_ID):
-        values = list(map(clean_id, values))
-    return Texts.of(values)
+def may_need_cleaning(ids: Texts) -> Bools:
+    """False only where `clean_id` would change nothing, which spares nearly all ids the trip through Python."""
+    return _look_unclean(ids.data, ids.starts, ids.ends, _NO_ID_TAILS, np.empty(len(ids), np.bool_))
+
+
+@kernel
+def _look_unclean(data: Bytes, starts: Ints, ends: Ints, no_id_tails: Ints, out: Bools) -> Bools:
+    for row in range(len(starts)):
+        tail, unclean = np.int64(0), False  # the last eight bytes so far
+        for at in range(starts[row], ends[row]):
+            tail = tail << 8 | np.int64(data[np.uint64(at)])
+            unclean |= tail & 0xFFFF == _POINT_ZERO
+        for word in range(len(no_id_tails)):
+            unclean |= tail == no_id_tails[word]
+        out[row] = ends[row] > starts[row] and (unclean or min(data[starts[row]], data[ends[row] - 1]) <= _SPACE)
+    return out

@@ -52,11 +52,13 @@ class Texts:
 
     def or_else(self, other: Self) -> Self:
         """With the other's text wherever this one's is empty."""
-        if (own := self.sizes > 0).all():
-            return self
-        shift = len(self.data)
-        starts, ends = np.where(own, self.starts, other.starts + shift), np.where(own, self.ends, other.ends + shift)
-        return type(self)(np.concatenate([self.data, other.data]), starts, ends)
+        empty = np.flatnonzero(self.sizes == 0)
+        return self.replaced(empty, other[empty]) if len(empty) else self
+
+    def replaced(self, rows: Ints, others: Self) -> Self:
+        starts, ends = self.starts.copy(), self.ends.copy()
+        starts[rows], ends[rows] = others.starts + len(self.data), others.ends + len(self.data)
+        return type(self)(np.concatenate([self.data, others.data]), starts, ends)
 
     def to_bytes(self) -> bytes:
         """The texts end to end: with `sizes`, the inverse of `packed`."""

@@ -17,6 +17,7 @@ NEVER = 2**61
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 EARLIEST = 365 * DAY  # 1971: a time in 1970 is an unset clock, or seconds read as milliseconds
 LATEST = 84_006 * DAY  # 2200
+LARGEST_EPOCH_SECONDS = 1e11  # the year 5138; as milliseconds, 1973
 
 
 def to_ms(moment: datetime | str, timezone: str = "UTC") -> int:

@@ -1,4 +1,5 @@
 import json
+from datetime import UTC, datetime, timedelta, timezone
 
 import numpy as np
 import pytest
@@ -7,6 +8,8 @@ from hypothesis import strategies as st
 from kafka.partitioner.default import murmur2
 
 from ebbwatch.events.decoding import ORDERS, RECORDS, TRAFFIC
+from ebbwatch.events.fields import Fields
+from ebbwatch.events.ids import NO_ID, clean_id
 from ebbwatch.events.index import Index
 from ebbwatch.events.sensors import Sensor, SensorMap
 from ebbwatch.events.texts import Texts
@@ -119,3 +122,31 @@ def test_a_reading_needs_a_sensor_and_a_measure():
 def test_a_control_is_neither_an_event_nor_a_reject(stream):
     decoded = stream.decode([b'{"ebbwatch_control": "tick", "time": 5}'])
     assert (len(decoded.events), decoded.rejected, decoded.controls[0].time) == (0, {}, 5)
+
+
+IDS = st.one_of(
+    st.none(),
+    st.integers(-(2**70), 2**70),
+    st.floats(allow_nan=False, allow_infinity=False),
+    st.text(max_size=40),
+    st.text("10. \t-", max_size=6),
+    st.text("ab", min_size=250, max_size=300),
+    st.sampled_from(NO_ID),
+)
+EAST = timezone(timedelta(hours=5, minutes=30))
+MOMENTS = st.datetimes(datetime(1900, 1, 1), datetime(3000, 1, 1), timezones=st.sampled_from([None, UTC, EAST]))
+
+
+@seeded
+@given(st.lists(st.tuples(IDS, MOMENTS, st.none() | st.floats(allow_nan=False), st.booleans()), max_size=20))
+def test_columns_hold_what_python_reads_from_each_value(rows):
+    fields = Fields(["id", "time", "number", "flag"], rows)
+    assert fields.ids("id").to_list() == [clean_id(row[0]) for row in rows]
+    assert fields.times("time", "Asia/Tokyo").tolist() == [to_ms(row[1], "Asia/Tokyo") for row in rows]
+    np.testing.assert_array_equal(fields.numbers("number"), np.array([row[2] for row in rows], float))
+    assert fields.flags("flag").tolist() == [row[3] for row in rows]
+
+
+def test_a_batch_or_a_text_too_long_for_short_headers_becomes_columns():
+    ids = [*range(70_000), "x" * 70_000]
+    assert Fields(["id"], [(each,) for each in ids]).ids("id").to_list() == list(map(str, ids))

@@ -5,9 +5,8 @@ from typing import Literal
 
 import polars as pl
 
-from ebbwatch.events.decoding import LARGEST_EPOCH_SECONDS
 from ebbwatch.events.files.values.cells import AmbiguousError, each_distinct
-from ebbwatch.events.times import DAY, HOUR, MINUTE, SECOND
+from ebbwatch.events.times import DAY, HOUR, LARGEST_EPOCH_SECONDS, MINUTE, SECOND
 
 DateOrder = Literal["day-first", "month-first", "year-first"]
 

@@ -1,0 +1,141 @@
+"""Decoded values to columns. Python pays for each value that it touches, so they cross over as MessagePack."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ebbwatch.compiled import Bools, Bytes, Floats, Ints, kernel, subkernel
+from ebbwatch.events.ids import clean_id, may_need_cleaning
+from ebbwatch.events.texts import Texts
+from ebbwatch.events.times import LARGEST_EPOCH_SECONDS, LATEST, NO_TIME, SECOND, to_ms
+
+# What a value was. A time with no offset travels as TEXT, and OTHER is left to Python.
+MISSING, TRUE, FLOAT, TIME, TEXT, OTHER = range(6)
+_TEXT_BYTES_FOR_EACH_PACKED = 3  # at most: one packed byte holds the number 127
+
+
+class Fields:
+    """Rows of under 16 values each: None, booleans, numbers, text and datetimes."""
+
+    def __init__(self, names: Sequence[str], rows: list[tuple[Any, ...]]) -> None:
+        self._names, self._rows = names, rows
+        try:
+            packed = _encode(rows)
+        except OverflowError:  # an id of over 64 bits
+            packed = _encode([[str(value) if type(value) is int else value for value in row] for row in rows])
+        shape = len(names), len(rows)
+        self._kinds = np.zeros(shape, np.uint8)
+        self._values, self._ends = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+        self._text = np.empty(_TEXT_BYTES_FOR_EACH_PACKED * len(packed), np.uint8)
+        self._seen = np.zeros(len(names), np.int64)
+        _unpack(np.frombuffer(packed, np.uint8), self._kinds, self._values, self._ends, self._text, self._seen)
+
+    def flags(self, name: str) -> Bools:
+        return np.asarray(self._kinds[self._names.index(name)] == TRUE)
+
+    def numbers(self, name: str) -> Floats:
+        """NaN where there is none."""
+        field = self._names.index(name)
+        return np.where(self._kinds[field] == FLOAT, self._values[field].view(np.float64), np.nan)
+
+    def times(self, name: str, timezone: str) -> Ints:
+        """From datetimes, or seconds or milliseconds since 1970. NO_TIME where there is none; 0 for a bad number."""
+        field = self._names.index(name)
+        kinds = self._kinds[field]
+        times = np.where(kinds == TIME, self._values[field], NO_TIME)
+        if self._has(field, FLOAT):
+            numbers = self._values[field][kinds == FLOAT].view(np.float64).clip(0, LATEST)
+            time_ms = np.where(numbers < LARGEST_EPOCH_SECONDS, numbers * SECOND, numbers)
+            times[kinds == FLOAT] = np.where(time_ms < LATEST, time_ms.round(), 0)
+        if self._has(field, TEXT):
+            local = np.flatnonzero(kinds == TEXT)
+            times[local] = [to_ms(self._rows[row][field], timezone) for row in local.tolist()]
+        return times
+
+    def texts(self, name: str) -> Texts:
+        """Empty where a value is neither text nor a whole number from 0 up."""
+        field = self._names.index(name)
+        ends = self._ends[field]
+        if not self._has(field, TEXT):
+            return Texts(self._text[:0], ends, ends)
+        return Texts(self._text, np.where(self._kinds[field] == TEXT, self._values[field], 0), ends)
+
+    def ids(self, name: str) -> Texts:
+        """`clean_id` of each value."""
+        field, ids = self._names.index(name), self.texts(name)
+        if not self._seen[field]:
+            return ids
+        unclean = may_need_cleaning(ids)
+        if self._has(field, FLOAT) or self._has(field, OTHER):
+            unclean |= (self._kinds[field] == FLOAT) | (self._kinds[field] == OTHER)
+        if len(rows := unclean.nonzero()[0]):
+            return ids.replaced(rows, Texts.of([clean_id(self._rows[row][field]) for row in rows.tolist()]))
+        return ids
+
+    def _has(self, field: int, kind: int) -> bool:
+        return bool(self._seen.item(field) >> kind & 1)
+
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+@kernel
+def _unpack(packed: Bytes, kinds: Bytes, values: Ints, ends: Ints, text: Bytes, seen: Ints) -> None:
+    """A value is a float's bits, a time in milliseconds, or a start in `text`. `seen` gets a bit for each kind."""
+    at, used = 5 if packed[0] == 0xDD else 3 if packed[0] == 0xDC else 1, 0
+    for row in range(kinds.shape[1]):
+        at += 1
+        for field in range(kinds.shape[0]):
+            tag = np.int64(packed[at])
+            at += 1
+            if tag == 0xC0 or tag == 0xC2:  # None, False
+                continue
+            kind, value, size = TEXT, used, 0
+            if 0xA0 <= tag <= 0xBF or 0xD9 <= tag <= 0xDB:
+                width = 0 if tag <= 0xBF else 1 << (tag - 0xD9)
+                size = width + (_number(packed, at, width) if width else tag - 0xA0)
+                for byte in range(at + width, at + size):
+                    text[np.uint64(used)] = packed[np.uint64(byte)]
+                    used += 1
+            elif tag == 0xCB:
+                kind, value, size = FLOAT, _number(packed, at, 8), 8
+            elif tag == 0xD6:
+                kind, value, size = TIME, _number(packed, at + 1, 4) * SECOND, 5
+            elif tag == 0xD7:  # 30 bits of nanoseconds, then 34 of seconds
+                both = _number(packed, at + 1, 8)
+                kind, value, size = TIME, (both & (1 << 34) - 1) * SECOND + (both >> 34 & (1 << 30) - 1) // 10**6, 9
+            elif tag == 0xC7:
+                kind, size = TIME, 14
+                value = _number(packed, at + 6, 8) * SECOND + _number(packed, at + 2, 4) // 10**6
+            elif tag == 0xC3:
+                kind = TRUE
+            else:  # a whole number
+                size = 1 << (tag & 3) if 0xCC <= tag <= 0xD3 else 0
+                whole = tag if tag < 0x80 else _number(packed, at, size) if tag <= 0xCF else -1
+                if whole >= 0:
+                    used = _write_digits(text, used, whole)
+                else:
+                    kind = OTHER
+            at += size
+            kinds[field, row], values[field, row], ends[field, row] = kind, value, used if kind == TEXT else 0
+            seen[field] |= 1 << kind
+
+
+@subkernel
+def _number(packed: Bytes, at: int, size: Any) -> Any:
+    number = np.int64(0)
+    for byte in range(at, at + size):
+        number = number << 8 | np.int64(packed[np.uint64(byte)])
+    return number
+
+
+@subkernel
+def _write_digits(text: Bytes, start: int, number: Any) -> int:
+    end, rest = start + 1, number // 10
+    while rest:
+        end, rest = end + 1, rest // 10
+    for at in range(end - 1, start - 1, -1):
+        text[at], number = 48 + number % 10, number // 10
+    return end
