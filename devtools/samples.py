@@ -35,10 +35,9 @@ def go_on(store: Store, stream: str, messages: list[bytes], model: Model | None 
     """Feed a stream of one partition, and give the results that do not hang on the last digits of a score."""
     engine = Engine(processor_for(stream), store, Setup(model), 1)
     offset = max(engine.claim(0), 0)
-    engine.process(Messages(0, messages, offset + len(messages), str, lambda _: START_MS + offset))
-    alerts = engine.commit().alerts
+    alerts = engine.step([Messages(0, messages, offset + len(messages), str, lambda _: START_MS + offset)]).alerts
     while engine.stale:
-        engine.commit(refresh_seconds=0)
+        engine.step(settling=True)
     rows = [json.loads(row) for view in ("scores", "sensors") for row in store.view(Shard(stream, 0), view).values()]
     exact = ("customer_id", "orders", "net_spend", "segment", "sensor_id", "health", "last_time", "id", "prediction")
     return {

@@ -16,7 +16,8 @@ from ebbwatch.consumers.resume import resume
 from ebbwatch.consumers.source import Source
 from ebbwatch.consumers.tally import Tally
 from ebbwatch.consumers.ticks import Ticker
-from ebbwatch.engine.engine import REFRESH_SECONDS, Engine, check_partition_count
+from ebbwatch.engine.engine import Engine, check_partition_count
+from ebbwatch.engine.owned import Messages
 from ebbwatch.engine.processor import Setup
 from ebbwatch.engine.processors import processor_for
 from ebbwatch.errors import UnavailableError
@@ -57,6 +58,7 @@ class Worker:
             self._publisher = opened.enter_context(closing(open_publisher(settings, stream)))
             self.delivery = Delivery(settings, self.store, stream, self._owned_shards, self._is_caught_up, on_alerts)
             opened.callback(self.delivery.close)
+            self.engine.address = self.delivery.address
             self.monitor = Monitor(settings, self.engine)
             self.pulse = Pulse(self.source, self.engine, self.delivery.couriers, settings.stall_s, self.monitor.observe)
             self._opened = opened.pop_all()
@@ -117,16 +119,13 @@ class Worker:
         if self.source.revoked:
             self.engine.release(self.source.revoked)
             self.source.revoked.clear()
-        for messages in batches:
-            if messages.partition in self.engine.owned:
-                self.engine.process(messages)
-        self._commit(REFRESH_SECONDS)
+        self._commit(batches)
 
     def settle(self) -> None:
         """Leave no offset unmirrored and no view stale, but for a backlog when stopping: the next owner does that."""
         deadline = time.monotonic() + SETTLE_SECONDS
         while self.engine.stale and not (self.stopping.is_set() and time.monotonic() > deadline):
-            self._commit(refresh_seconds=0)
+            self._commit([], settling=True)
             self._turned_at = time.monotonic()
         self._mirror()
 
@@ -181,8 +180,8 @@ class Worker:
             self.source.seek(number, owned.offset)
         self.delivery.take_over([owned.shard for owned in claimed])
 
-    def _commit(self, refresh_seconds: float) -> None:
-        committed = self.engine.commit(refresh_seconds, self.delivery.address)
+    def _commit(self, batches: list[Messages], settling: bool = False) -> None:
+        committed = self.engine.step(batches, settling)
         self.tally.committed(committed, self.engine.owned)
         self._fenced_at |= dict.fromkeys(committed.fenced, time.monotonic())
         self._unmirrored |= {each.shard.partition: each.offset for each in committed.commits if each.offset >= 0}

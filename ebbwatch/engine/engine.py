@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from concurrent.futures import ThreadPoolExecutor
 from typing import Generic
 
 from ebbwatch.engine.owned import Messages, Observer, OwnedPartition
 from ebbwatch.engine.processor import Processor, Setup
+from ebbwatch.engine.saving import Committed, Saving
 from ebbwatch.engine.stored import Setups, trying_model
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.alerts import Alert
@@ -15,24 +16,19 @@ from ebbwatch.state.head import Head
 from ebbwatch.state.store import Commit, Shard, Store
 
 REFRESH_SECONDS = 0.8
-REFRESH_BUDGET_SECONDS = 0.01  # in one commit, so that views never hold up an alert
-
-
-@dataclass
-class Committed:
-    commits: list[Commit] = field(default_factory=list)
-    alerts: list[Alert] = field(default_factory=list)
-    arrivals_ms: list[int] = field(default_factory=list)  # of the messages behind those alerts
-    fenced: list[int] = field(default_factory=list)  # partitions whose commit was refused; they are released
+REFRESH_BUDGET_SECONDS = 0.01  # in one step, so that views never hold up an alert
+SETTLING_BUDGET_SECONDS = 0.25
 
 
 class Engine(Generic[E]):
-    """After any exception from `process` or `commit`, memory is ahead of the store: release all, and claim again."""
+    """After any exception from `step`, memory is ahead of the store: release all, and claim again."""
 
     def __init__(self, kind: type[Processor[E]], store: Store, setup: Setup, partitions: int) -> None:
         self.kind, self.store, self.partitions = kind, store, partitions
         self.owned: dict[int, OwnedPartition[E]] = {}
         self.observer: Observer | None = None
+        self.address: Callable[[Commit, list[Alert]], None] | None = None  # may add letters to a commit's outbox
+        self._thread = ThreadPoolExecutor(1, "ebbwatch-saving")
         self._launch, self._setups = setup, Setups(store)
         self._refreshed_at: dict[int, float] = {}
         self._register()
@@ -60,41 +56,34 @@ class Engine(Generic[E]):
         for number in list(numbers):
             self.owned.pop(number, None)
 
-    def process(self, messages: Messages) -> None:
-        self.owned[messages.partition].process(messages, self.observer)
+    def step(self, batches: Iterable[Messages] = (), settling: bool = False) -> Committed:
+        """Process a batch for some partitions, refresh the views that are due, and commit each changed partition.
 
-    def commit(
-        self, refresh_seconds: float = REFRESH_SECONDS, address: Callable[[Commit, list[Alert]], None] | None = None
-    ) -> Committed:
-        """Save every changed partition, first refreshing some views that are older than `refresh_seconds`.
-
-        `address` may add letters to each commit's outbox.
+        When `settling` no events are to come, so every stale view is due and they may take longer.
         """
-        deadline, pending = time.monotonic() + REFRESH_BUDGET_SECONDS, []
-        for number in self.due_for_refresh(refresh_seconds):
-            self.owned[number].refresh()
-            self._refreshed_at[number] = time.monotonic()
-            if self._refreshed_at[number] > deadline:
-                break
-        for owned in self.owned.values():
+        messages = {batch.partition: batch for batch in batches}
+        due = self.due_for_refresh(0 if settling else REFRESH_SECONDS)
+        budget_s = SETTLING_BUDGET_SECONDS if settling else REFRESH_BUDGET_SECONDS
+        saving = Saving(self.store, self._thread)
+        for place, number in enumerate(dict.fromkeys([*due, *self.owned])):
+            owned = self.owned[number]
+            if number in messages:
+                owned.process(messages[number], self.observer)
+            if place < len(due) and budget_s > 0:
+                started = time.monotonic()
+                owned.refresh()
+                self._refreshed_at[number] = time.monotonic()
+                budget_s -= self._refreshed_at[number] - started
             if owned.unsaved:
                 alerts, arrivals_ms, commit = owned.alerts, owned.arrivals_ms, owned.take_commit()
-                if address:
-                    address(commit, alerts)
-                pending.append((alerts, arrivals_ms, commit))
-        result = Committed()
-        if pending:
-            accepted = self.store.commit([commit for *_, commit in pending])
-            for (alerts, arrivals_ms, commit), is_accepted in zip(pending, accepted, strict=True):
-                if is_accepted:
-                    result.commits.append(commit)
-                    result.alerts += alerts
-                    result.arrivals_ms += arrivals_ms
-                else:
-                    result.fenced.append(commit.shard.partition)
-                    self._registered = False
-            self.release(result.fenced)
-        return result
+                if self.address:
+                    self.address(commit, alerts)
+                saving.add(commit, alerts, arrivals_ms)
+        committed = saving.finish()
+        if committed.fenced:
+            self._registered = False
+            self.release(committed.fenced)
+        return committed
 
     def due_for_refresh(self, refresh_seconds: float = REFRESH_SECONDS) -> list[int]:
         """Partitions whose views are out of date, the longest waiting first."""

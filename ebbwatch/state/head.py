@@ -7,7 +7,7 @@ import msgspec
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.times import NO_TIME
 
-FORMAT = 1
+FORMAT = 2
 
 # The views that the engine keeps for every stream, by alert id.
 ALERTS = "alerts"  # the latest version of each recent alert, ranked by opening time in milliseconds
@@ -44,12 +44,12 @@ class Head(msgspec.Struct):
     @classmethod
     def decode(cls, stored: bytes) -> Self:
         fields = msgspec.json.decode(stored or b"{}")
-        if fields.get("format", FORMAT) != FORMAT:
+        if fields.get("format", FORMAT) not in range(1, FORMAT + 1):
             raise EbbwatchError(
-                f"The stored state has format {fields['format']}, and this release reads format {FORMAT}. "
+                f"The stored state has format {fields['format']}, and this release reads up to {FORMAT}. "
                 "Upgrade ebbwatch."
             )
-        return msgspec.convert(fields, cls)
+        return msgspec.convert(fields | {"format": FORMAT}, cls)  # an owner's next commit is in this format
 
 
 class Letter(msgspec.Struct, array_like=True):

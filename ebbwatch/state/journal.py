@@ -1,5 +1,6 @@
 """State as a log of changed rows. A snapshot is the same log, written afresh."""
 
+import random
 from collections.abc import Iterator
 from hashlib import sha256
 from typing import Any
@@ -9,14 +10,16 @@ import msgspec
 import numpy as np
 from numpy.lib.format import descr_to_dtype
 
-from ebbwatch.compiled import Ints
+from ebbwatch.compiled import Ints, Rows
 from ebbwatch.events.index import Index
 from ebbwatch.events.texts import Texts
-from ebbwatch.state.tables import State, Table, opaque
+from ebbwatch.state.tables import State, Table
 
-ENTRY_BYTES = 4 << 20  # so that no single value nears a store's limit
+ENTRY_BYTES = 256 << 10  # of one table in one entry: they are rearranged within the processor's cache
 SMALL_LOG_BYTES = 256 << 10
-MAX_ENTRIES = 2_000
+MAX_ENTRIES = 2_000  # beside those that the state's size calls for
+SUPERSEDED_SHARE = 0.5  # rows that were written again since may add this much to a log
+_NUMBER = np.dtype("<u4")
 
 
 class Layout(msgspec.Struct, array_like=True):
@@ -26,7 +29,9 @@ class Layout(msgspec.Struct, array_like=True):
 
 class Entry(msgspec.Struct, omit_defaults=True):
     layouts: dict[str, Layout] = {}  # of tables that the log has not named before
-    rows: dict[str, tuple[bytes, bytes]] = {}  # row numbers as uint32, and the rows
+    # Row numbers as uint32, and the rows: all their first bytes, then all their second. Alike bytes compress well.
+    planes: dict[str, tuple[bytes, bytes]] = {}
+    rows: dict[str, tuple[bytes, bytes]] = {}  # the same, row after row, as format 1 has them
     ids: dict[str, tuple[bytes, bytes]] = {}  # added to an index: their sizes as uint16, and their text
     facts: bytes = b""
 
@@ -37,12 +42,15 @@ class Journal:
     def __init__(self, log: list[bytes]) -> None:
         self.state = State()
         added: dict[str, list[tuple[bytes, bytes]]] = {}
+        self._entries, self._logged_bytes = len(log), 0
         for packed in log:
             entry = msgspec.msgpack.decode(lz4.block.decompress(packed), type=Entry)
             self.state.tables |= {name: _table(layout) for name, layout in entry.layouts.items()}
-            for name, (numbers, rows) in entry.rows.items():
-                table = self.state.tables[name]
-                table.restore(np.frombuffer(numbers, "<u4"), np.frombuffer(rows, table.rows.dtype))
+            for read, saved in (_from_planes, entry.planes), (np.frombuffer, entry.rows):
+                for name, (numbers, rows) in saved.items():
+                    table = self.state.tables[name]
+                    table.restore(read(numbers, _NUMBER), read(rows, table.rows.dtype))
+                    self._logged_bytes += len(rows)
             for name, ids in entry.ids.items():
                 added.setdefault(name, []).append(ids)
             if entry.facts:
@@ -54,25 +62,23 @@ class Journal:
         self._saved_tables = dict(self.state.tables)
         self._saved_ids = {name: len(index) for name, index in self.state.indexes.items()}
         self._saved_facts = msgspec.json.encode(self.state.facts)
-        self._entries, self._log_bytes = len(log), sum(map(len, log))
-        self._snapshot_bytes = self._log_bytes * 3 // 4  # not recorded, so assume a log halfway to its next snapshot
+        # Partitions grow alike. Were they all to write a snapshot in the same step, the stream would stall.
+        self._patience = random.uniform(0.7, 1)
 
     def changes(self) -> tuple[list[bytes], bool]:
         """The entries that save what changed since the last call, and whether they replace the log."""
+        live_bytes = sum(table.saved_bytes for table in self.state.tables.values())
         snapshot = (
             self.state.must_rewrite
-            or self._entries > MAX_ENTRIES
-            or self._log_bytes > self._snapshot_bytes * 3 // 2 + SMALL_LOG_BYTES
+            or self._entries > self._patience * MAX_ENTRIES + 2 * live_bytes // ENTRY_BYTES
+            or self._logged_bytes - live_bytes > self._patience * (SUPERSEDED_SHARE * live_bytes + SMALL_LOG_BYTES)
         )
         if snapshot:
             self._saved_tables, self._saved_ids, self._saved_facts = {}, {}, b""
-            self._entries = self._log_bytes = 0
+            self._entries = self._logged_bytes = 0
             self.state.must_rewrite = False
         entries = [lz4.block.compress(msgspec.msgpack.encode(entry)) for entry in self._unsaved() if entry != Entry()]
         self._entries += len(entries)
-        self._log_bytes += sum(map(len, entries))
-        if snapshot:
-            self._snapshot_bytes = self._log_bytes
         return entries, snapshot
 
     def _unsaved(self) -> Iterator[Entry]:
@@ -89,12 +95,13 @@ class Journal:
             if self._saved_tables.get(name) is not table:
                 self._saved_tables[name], entry.layouts[name] = table, _layout(table)
                 numbers = np.arange(table.size)
+            self._logged_bytes += len(numbers) * table.rows.itemsize
             step = max(1, ENTRY_BYTES // table.rows.itemsize)
             for start in range(0, len(numbers), step):
                 if start:
                     yield entry
                     entry = Entry()
-                entry.rows[name] = _rows(table, numbers[start : start + step])
+                entry.planes[name] = _planes(table, numbers[start : start + step])
         yield entry
 
 
@@ -108,8 +115,13 @@ def digest(state: State) -> str:
     return sha256(msgspec.msgpack.encode(parts, order="sorted")).hexdigest()
 
 
-def _rows(table: Table, numbers: Ints) -> tuple[bytes, bytes]:
-    return numbers.astype("<u4").tobytes(), opaque(table.rows).take(numbers).tobytes()
+def _planes(table: Table, numbers: Ints) -> tuple[bytes, bytes]:
+    of_numbers = numbers.astype(_NUMBER).view(np.uint8).reshape(-1, _NUMBER.itemsize)
+    return of_numbers.T.tobytes(), table.bytes.take(numbers, axis=0).T.tobytes()
+
+
+def _from_planes(planes: bytes, dtype: np.dtype[Any]) -> Rows:
+    return np.frombuffer(np.frombuffer(planes, np.uint8).reshape(dtype.itemsize, -1).T.tobytes(), dtype)
 
 
 def _layout(table: Table) -> Layout:

@@ -51,6 +51,8 @@ _LETTERS_A_MILLISECOND = 1 << 32  # a letter's number joins the two parts of its
 
 
 class RedisStore(Store):
+    is_server = True
+
     def __init__(self, url: str, namespace: str) -> None:
         self._namespace = namespace
         # No retries: a commit whose answer was lost is settled by reloading the partition.

@@ -53,6 +53,8 @@ class Commit:
 class Store(ABC):
     """One namespace's state. Safe to share between threads. Any call may raise UnavailableError."""
 
+    is_server = False  # whether a commit's work is done by another process
+
     # A partition's state, which only its owner writes.
 
     @abstractmethod

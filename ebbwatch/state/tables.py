@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ebbwatch.compiled import Bools, Ints, Rows
+from ebbwatch.compiled import Bools, Bytes, Ints, Rows
 from ebbwatch.events.index import Index
 
 
@@ -16,6 +16,7 @@ class Table:
         for name, value in blank.items():
             self.blank[name] = value
         self.rows: Rows = np.zeros(0, dtype)
+        self.bytes = _bytes(self.rows)
         self.dirty: Bools = np.zeros(0, np.bool_)
         self._saved_size = 0
 
@@ -25,18 +26,24 @@ class Table:
         unsaved = np.flatnonzero(self.dirty[self._saved_size :])
         return self._saved_size + (int(unsaved[-1]) + 1 if len(unsaved) else 0)
 
+    @property
+    def saved_bytes(self) -> int:
+        return self._saved_size * self.rows.itemsize
+
     def reserve(self, size: int) -> None:
         """Make room for at least `size` rows. This replaces `rows` and `dirty`, so read them afterwards."""
         held = len(self.rows)
         if size > held:
-            rows = np.empty(max(size, held + held // 4), self.rows.dtype)
+            rows = np.zeros(max(size, held + held // 4), self.rows.dtype)  # takes no memory until it is written
             opaque(rows)[:held] = opaque(self.rows)
-            opaque(rows)[held:] = opaque(self.blank)
-            self.rows, self.dirty = rows, np.concatenate([self.dirty, np.zeros(len(rows) - held, np.bool_)])
+            if any(self.blank.tobytes()):
+                opaque(rows)[held:] = opaque(self.blank)
+            self.rows, self.bytes = rows, _bytes(rows)
+            self.dirty = np.concatenate([self.dirty, np.zeros(len(rows) - held, np.bool_)])
 
     def take_dirty(self) -> Ints:
         """The rows written since the last call."""
-        changed = np.flatnonzero(self.dirty)
+        changed = self.dirty.nonzero()[0]
         if len(changed):
             self.dirty[changed] = False
             self._saved_size = max(self._saved_size, int(changed[-1]) + 1)
@@ -77,6 +84,11 @@ class State:
         if name not in self.indexes:
             self.indexes[name] = Index()
         return self.indexes[name]
+
+
+def _bytes(rows: Rows) -> Bytes:
+    """The same memory, as a line of bytes for each row."""
+    return rows.view(np.uint8).reshape(len(rows), rows.itemsize)
 
 
 def opaque(rows: Rows) -> Rows:

@@ -58,13 +58,13 @@ class Stream:
             for end in ends:
                 for is_lost in [True, False] if end in crashes else [False]:
                     start = max(engine.owned[0].offset, 0)
-                    engine.process(Messages(0, messages[start:end], end, str, lambda _: NOON))
+                    engine.owned[0].process(Messages(0, messages[start:end], end, str, lambda _: NOON))
                     if is_lost:
                         engine = Engine(kind, store, self._setup, 1)
                         engine.claim(0)
-                alerts += engine.commit().alerts
+                alerts += engine.step().alerts
             while engine.stale:
-                engine.commit(refresh_seconds=0)
+                engine.step(settling=True)
             rows = [json.loads(row) for row in store.view(shard, "scores").values()]
             return {
                 "alerts": alerts,

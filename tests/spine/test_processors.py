@@ -86,10 +86,9 @@ def run(case, tmp_path_factory):
                     assert max(engine.claim(0), 0) == start
                 batch = messages[start : start + sizes()]
                 start += len(batch)
-                engine.process(Messages(0, batch, start, str, lambda _: START))
-                alerts += engine.commit().alerts
+                alerts += engine.step([Messages(0, batch, start, str, lambda _: START)]).alerts
             while engine.stale:
-                engine.commit(refresh_seconds=0)
+                engine.step(settling=True)
             saved = store.read(Shard(case.stream, 0))
             state = digest(Journal(saved.log).state)
             assert state == digest(engine.owned[0].partition.state), "a change was not marked dirty"

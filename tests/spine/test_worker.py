@@ -78,8 +78,7 @@ def drain(settings):
 
 def feed(engine, *values):
     encoded = [value if isinstance(value, bytes) else msgspec.json.encode(value) for value in values]
-    engine.process(Messages(0, encoded, max(engine.owned[0].offset, 0) + len(values), str, lambda _: NOON))
-    return engine.commit()
+    return engine.step([Messages(0, encoded, max(engine.owned[0].offset, 0) + len(values), str, lambda _: NOON)])
 
 
 def test_a_restart_goes_on_from_the_stored_offset(settings):

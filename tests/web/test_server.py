@@ -238,7 +238,7 @@ def test_a_worker_that_dies_turns_health_red_and_loses_nothing(new_settings):
     settings = new_settings()
     with running_site(settings) as site:
         assert site.get("/healthz").status_code == 200
-        site.backend.workers.running["orders"].engine.process = lambda _: 1 / 0
+        site.backend.workers.running["orders"].engine.observer = lambda *_: 1 / 0
         assert site.post("/v1/events/orders", json=ORDER).status_code == 200
         eventually(lambda: site.get("/healthz").status_code == 503)
         assert "orders worker has stopped" in site.get("/healthz").json()["problems"][0]

@@ -14,7 +14,7 @@ from ebbwatch.consumers.delivery.courier import Courier, Destination
 from ebbwatch.consumers.delivery.destinations import AlertsCallback, AlertsTopic, Archive
 from ebbwatch.consumers.delivery.receiver import Notice, Receiver
 from ebbwatch.consumers.delivery.webhook import Webhook
-from ebbwatch.engine.engine import Committed
+from ebbwatch.engine.saving import Committed
 from ebbwatch.errors import UnavailableError
 from ebbwatch.events.alerts import Alert
 from ebbwatch.settings import Settings

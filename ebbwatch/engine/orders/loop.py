@@ -145,8 +145,8 @@ def _watch(watchlist: Watchlist, postings: Postings, row: int, slot: int, is_new
     """Take note of an order that changed the books."""
     customer, time, amount = postings.customer[row], postings.time[row], postings.amount[row]
     watch, link = watchlist.watches[customer], watchlist.links[customer]
-    watchlist.watches_dirty[customer] = watchlist.stale[customer] = watchlist.stale_dirty[customer] = True
-    watchlist.links_dirty[customer] = True
+    watchlist.watches_dirty[customer] = watchlist.links_dirty[customer] = True
+    _mark_stale(watchlist, customer)
     if not watch["listed"]:
         watch["listed"], link["next"] = True, watchlist.slots[slot]["first"]
         watchlist.slots[slot]["first"], watchlist.slots_dirty[slot] = customer, True
@@ -182,6 +182,12 @@ def _watch(watchlist: Watchlist, postings: Postings, row: int, slot: int, is_new
 
 
 @subkernel
+def _mark_stale(watchlist: Watchlist, customer: Any) -> None:
+    if not watchlist.stale[customer]:
+        watchlist.stale[customer] = watchlist.stale_dirty[customer] = True
+
+
+@subkernel
 def _slice(time: int) -> int:
     return min(max(time // SLOT_MS, 0), NOT_DUE)
 
@@ -203,7 +209,7 @@ def _sweep(ledger: Ledger, watchlist: Watchlist, clock: int, history: bool) -> b
                     sweep["visiting"] = customer
                     return False
                 _visit(ledger, watchlist, customer, now, history or now <= sweep["quiet_until"])
-            watchlist.stale[customer] = watchlist.stale_dirty[customer] = True
+            _mark_stale(watchlist, customer)
             customer = link["next"]
         sweep["next"], sweep["visiting"] = now + SLOT_MS, NONE
     return True
