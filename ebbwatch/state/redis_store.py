@@ -35,6 +35,7 @@ local rows = redis.call('ZREVRANGEBYSCORE', KEYS[2], ARGV[2], '-inf', 'WITHSCORE
 for i = 1, #rows, 2 do rows[i] = redis.call('HGET', KEYS[1], rows[i]) end
 return rows
 """
+_PUT = "return redis.call('HSET', KEYS[1], unpack((cmsgpack.unpack(ARGV[1]))))"
 _TRANSIENT = (
     redis.ConnectionError,
     redis.TimeoutError,
@@ -141,6 +142,18 @@ class RedisStore(Store):
 
     def delete(self, table: str, key: str) -> None:
         self._call("HDEL", self._table(table), key)
+
+    def get_across(self, tables: Mapping[str, list[str]]) -> list[bytes | None]:
+        replies = self._pipeline([("HMGET", self._table(table), *keys) for table, keys in tables.items() if keys])
+        return [value for values in replies for value in values]
+
+    def put_across(self, tables: Mapping[str, dict[str, str]]) -> None:
+        calls = []
+        for table, texts in tables.items():
+            pairs = _interleaved(list(texts), list(texts.values()))
+            for start in range(0, len(pairs), 4000):  # Lua's unpack() fails at 8,000 values
+                calls.append(("EVAL", _PUT, 1, self._table(table), msgspec.msgpack.encode(pairs[start : start + 4000])))
+        self._pipeline(calls)
 
     def servers(self) -> dict[str, dict[str, Any]]:
         """What INFO says of each primary, by address. Managed services allow it even where they block CONFIG."""

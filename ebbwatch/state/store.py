@@ -118,6 +118,15 @@ class Store(ABC):
     @abstractmethod
     def delete(self, table: str, key: str) -> None: ...
 
+    def get_across(self, tables: Mapping[str, list[str]]) -> list[bytes | None]:
+        """The values of some keys of each table, in order."""
+        return [self.get(table, key) for table, keys in tables.items() for key in keys]
+
+    def put_across(self, tables: Mapping[str, dict[str, str]]) -> None:
+        """Write texts to several tables. If it fails, some may be written."""
+        for table, texts in tables.items():
+            self.put_many(table, {key: text.encode() for key, text in texts.items()})
+
     def check_keeps_state(self) -> None:  # noqa: B027
         """Raise if the store is set up to drop state by itself."""
 

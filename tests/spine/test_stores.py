@@ -82,6 +82,12 @@ def test_shared_tables(store):
     assert (store.items("t"), store.get("t", "k")) == ({"other": b"\xff"}, None)
 
 
+def test_several_shared_tables_at_once(store):
+    store.put_across({"a": {str(number): f"é{number}" for number in range(9_001)}, "b": {"k": "1"}, "c": {}})
+    assert store.get_across({"b": ["k", "0"], "c": [], "a": ["9000"]}) == [b"1", None, "é9000".encode()]
+    assert len(store.items("a")) == 9_001
+
+
 def test_a_key_of_the_wrong_type_moves_neither_state_nor_offset(redis_url, namespace):
     with open_store(Settings(state=redis_url, namespace=namespace)) as store:
         claim = store.claim(SHARD)
