@@ -61,6 +61,13 @@ groups:
         annotations:
           summary: Nothing from {{ $labels.stream }} reaches {{ $labels.destination }}. Alerts wait in the outbox.
 
+      - alert: EbbwatchAlertsRefused
+        expr: sum by (job, stream, destination) (ebbwatch_refused_alerts) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Some {{ $labels.stream }} alerts are refused by {{ $labels.destination }}. They are kept.
+
       - alert: EbbwatchGap
         expr: time() - (max by (job, stream) (ebbwatch_last_gap_timestamp_seconds) > 0) < 86400
         labels: {severity: critical}

@@ -94,6 +94,18 @@ tests:
           - exp_labels: {job: ebbwatch, stream: orders, destination: webhook, severity: critical}
             exp_annotations: {summary: "Nothing from orders reaches webhook. Alerts wait in the outbox."}
 
+  - name: EbbwatchAlertsRefused
+    interval: 1m
+    input_series:
+      - {series: 'ebbwatch_refused_alerts{job="ebbwatch", stream="orders", destination="webhook"}', values: 1x5 0x13 2x20}
+    alert_rule_test:
+      - {eval_time: 25m, alertname: EbbwatchAlertsRefused}
+      - eval_time: 35m
+        alertname: EbbwatchAlertsRefused
+        exp_alerts:
+          - exp_labels: {job: ebbwatch, stream: orders, destination: webhook, severity: warning}
+            exp_annotations: {summary: "Some orders alerts are refused by webhook. They are kept."}
+
   - name: EbbwatchGap
     interval: 1m
     input_series:

@@ -1,4 +1,4 @@
-"""ebbwatch consume, doctor, rejects and models."""
+"""ebbwatch consume, doctor, rejects, refused and models."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -16,13 +16,16 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 rejects = typer.Typer(help="Events that were set aside, with their reasons.", no_args_is_help=True)
+refused = typer.Typer(help="Alerts that a receiver would not take.", no_args_is_help=True)
 models = typer.Typer(help="Change the model of a running stream.", no_args_is_help=True)
 app.add_typer(rejects, name="rejects")
+app.add_typer(refused, name="refused")
 app.add_typer(models, name="models")
 
 StreamName = Literal["traffic", "orders", "records"]
 AnyStream = Annotated[StreamName | None, Argument(metavar="[traffic|orders|records]", help="All, if left out.")]
 Reason = Annotated[str, Option(metavar="TEXT", help="Only those whose reason holds this text.")]
+Destination = Annotated[str | None, Option(metavar="NAME", help="Only this receiver's, as `list` names it.")]
 
 
 @app.command()
@@ -137,6 +140,44 @@ def discard(
     if not yes:
         raise typer.Abort
     note(f"Deleted {discard_rejects(settings, stream, reason):,} rejected events.")
+
+
+@refused.command("list")
+@with_flags(settings=server_flags)
+def list_refused(settings: "Settings", destination: Destination = None, as_json: AsJson = False) -> None:
+    """Show each with the receiver's answer. Workers keep trying them. --json gives whole alerts."""
+    from ebbwatch.consumers.delivery.refused import read_refused
+    from ebbwatch.state import open_store
+
+    with open_store(settings, create=False) as store:
+        found = [row for row in read_refused(store, destination) if not row.passed]
+    if as_json:
+        print_json(
+            [{name: getattr(row, name) for name in ("destination", "since", "reason", "alert")} for row in found]
+        )
+        return
+    for row in found:
+        print(f"{row.destination}, since {row.since:%Y-%m-%d %H:%M} UTC: {row.reason}")
+        print(_printable(f"    {row.alert.id} {row.alert.kind} {row.alert.status}: {row.alert.summary}"))
+    note(f"{len(found):,} messages wait.")
+
+
+@refused.command("discard")
+@with_flags(settings=server_flags)
+def give_up(
+    settings: "Settings",
+    alert_id: Annotated[str | None, Argument(metavar="[ID]", help="An alert's id. All, if left out.")] = None,
+    destination: Destination = None,
+    yes: Annotated[bool, Option("--yes", prompt="Never deliver these alerts?", help="Do not ask.")] = False,
+) -> None:
+    """Stop trying to deliver them."""
+    from ebbwatch.consumers.delivery.refused import discard_refused
+    from ebbwatch.state import open_store
+
+    if not yes:
+        raise typer.Abort
+    with open_store(settings, create=False) as store:
+        note(f"Gave up {discard_refused(store, destination, alert_id):,} alerts.")
 
 
 @models.command("use")

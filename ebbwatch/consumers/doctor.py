@@ -1,6 +1,7 @@
 """Checks a deployment without changing it, and says what to change."""
 
 import socket
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from shutil import disk_usage
 from typing import Literal
 from urllib.parse import urlsplit
 
+from ebbwatch.consumers.delivery.refused import read_refused
 from ebbwatch.consumers.resume import disagreement, mismatch
 from ebbwatch.consumers.rollout import check_model
 from ebbwatch.consumers.source import Extent
@@ -53,6 +55,7 @@ def examine(settings: Settings, model: Path | None = None) -> list[Finding]:
             doctor.check(name, doctor.topic, name)
         for route in settings.all_routes:
             doctor.check(route.lane, _receiver, route)
+        doctor.check("alerts", doctor.refused)
         if model:
             doctor.check("model", doctor.model, model)
         return doctor.findings
@@ -145,6 +148,11 @@ class _Doctor:
             yield "ok", f"Model {model_id} loads and scores."
         if models == {None} and stream == "orders":
             yield "warning", "With no model, customers get totals and no scores. Run `ebbwatch models use DIR`."
+
+    def refused(self) -> Verdicts:
+        alerts = {(row.destination, row.alert.id) for row in (read_refused(self._store) if self._store else ())}
+        for lane, count in sorted(Counter(lane for lane, _ in alerts).items()):
+            yield "warning", f"{lane} refuses {count:,} alerts. See `ebbwatch refused list`."
 
     def model(self, folder: Path) -> Verdicts:
         model = Model.load(folder)

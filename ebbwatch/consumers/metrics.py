@@ -29,9 +29,10 @@ FAMILIES = {
         "From the oldest message of a batch entering the log to its alert's commit.",
     ),
     "commits_refused": ("counter", "Commits refused because the partition had a newer owner or the store was lost."),
-    "delivered": ("counter", "Letters taken from the outbox."),
+    "delivered": ("counter", "Letters delivered, or passed over as not for that route."),
     "delivery_failures": ("counter", "Failed attempts to deliver."),
     "outbox_letters": ("gauge", "Letters that wait for delivery."),
+    "refused_alerts": ("gauge", "Alerts that a receiver would not take, which are kept and tried again."),
     "healthy": ("gauge", "1 while the worker is advancing or has nothing to do."),
     "partitions": ("gauge", "Partitions of the stream."),
     "partitions_owned": ("gauge", "Partitions that this worker has loaded."),
@@ -99,9 +100,11 @@ def _work(worker: Worker) -> Iterator[Sample]:
     yield "alert_latency_seconds_sum", {}, tally.latency_sum_s
     yield "commits_refused_total", {}, tally.commits_refused
     for lane, courier in worker.delivery.couriers.items():
-        yield "delivered_total", {"destination": lane}, courier.delivered
-        yield "delivery_failures_total", {"destination": lane}, courier.failures
+        yield "delivered_total", {"destination": lane}, courier.destination.delivered
+        yield "delivery_failures_total", {"destination": lane}, courier.destination.failures
         yield "outbox_letters", {"destination": lane}, worker.pulse.beat.outbox_depths.get(lane, 0)
+    for receiver in worker.delivery.receivers:
+        yield "refused_alerts", {"destination": receiver.lane}, len(receiver.refused)
     yield "healthy", {}, not worker.problems
 
 

@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from ebbwatch.consumers import pulse, worker
+from ebbwatch.consumers import delivery, pulse, worker
 from ebbwatch.producers.simulated_shop import simulate_shop
 from tests.ops.support import NOON, Receiver, Scripted
 
@@ -36,6 +36,13 @@ def shop_model(shop, tmp_path_factory):
 @pytest.fixture
 def scripted(monkeypatch):
     monkeypatch.setattr(worker, "processor_for", lambda _: Scripted)
+
+
+@pytest.fixture
+def quick_retries(monkeypatch):
+    monkeypatch.setattr(delivery.courier, "FIRST_RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(delivery.courier, "LONGEST_RETRY_SECONDS", 0.2)
+    monkeypatch.setattr(delivery, "PATIENCE_SECONDS", 0.05)
 
 
 @pytest.fixture

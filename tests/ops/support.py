@@ -136,13 +136,16 @@ def metric(worker, name, **labels):
 
 
 class Receiver(ThreadingHTTPServer):
-    """Takes POSTs on loopback. `answers` are given first, as status and headers; `gate` holds every answer back."""
+    """Takes POSTs on loopback. `answers` are given first, as status and headers; `gate` holds every answer back.
+
+    `refuses` may give a status for a body, or "hang up".
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Receiving)
         self.url = f"http://127.0.0.1:{self.server_port}/hook-token"
         self.requests, self.accepted, self.answers, self.status = [], [], [], 204
-        self.gate = threading.Event()
+        self.gate, self.refuses = threading.Event(), lambda _: None
         self.gate.set()
 
     def told(self):
@@ -157,6 +160,9 @@ class _Receiving(BaseHTTPRequestHandler):
         self.server.requests.append((time.monotonic(), self.headers, body))
         self.server.gate.wait()
         status, headers = self.server.answers.pop(0) if self.server.answers else (self.server.status, {})
+        status = self.server.refuses(body) or status
+        if status == "hang up":
+            return
         if status < 300:
             self.server.accepted.append(json.loads(body))
         self.send_response(status)

@@ -16,15 +16,8 @@ from ebbwatch.errors import EbbwatchError
 from ebbwatch.settings import load_settings
 from tests.ops.support import SECRET, changed, drain, metric, raise_alert, running, send, topic, until
 
-pytestmark = pytest.mark.usefixtures("scripted")
+pytestmark = pytest.mark.usefixtures("scripted", "quick_retries")
 DAY_S = 86_400
-
-
-@pytest.fixture(autouse=True)
-def _quick_retries(monkeypatch):
-    monkeypatch.setattr(courier, "FIRST_RETRY_SECONDS", 0.05)
-    monkeypatch.setattr(courier, "LONGEST_RETRY_SECONDS", 0.2)
-    monkeypatch.setattr("ebbwatch.consumers.delivery.PATIENCE_SECONDS", 0.05)
 
 
 @pytest.fixture

@@ -42,7 +42,7 @@ class Delivery:
         self._drained = False
         self.keeps_alerts = bool(settings.kafka or on_alerts)  # otherwise nothing would ever empty their lane
         self.couriers: dict[str, Courier] = {}
-        self._receivers: list[Receiver] = []
+        self.receivers: list[Receiver] = []
         # Embedded, the callback is where alerts go, so it is fed from the outbox, on the worker's own thread.
         self._on_alerts = on_alerts if settings.kafka else None
         self._inline = Courier(store, AlertsCallback(on_alerts), owned) if on_alerts and not settings.kafka else None
@@ -53,19 +53,25 @@ class Delivery:
             self._start(Archive(settings, store, stream))
             for route in settings.all_routes:
                 kind = Webhook if route.webhook else Alertmanager
-                self._receivers.append(kind(route, store, settings.namespace, self._caught_up_to))
-                self._start(self._receivers[-1])
+                self.receivers.append(kind(route, store, settings.namespace, self._caught_up_to))
+                self._start(self.receivers[-1])
             self._opened = self._opened.pop_all()
 
     def address(self, commit: Commit, alerts: list[Alert]) -> None:
         """Add each receiver's copies to a commit, so that they are as safe as the state."""
         if alerts:
             now = time.time()
-            for receiver in self._receivers:
+            for receiver in self.receivers:
                 if notices := [msgspec.json.encode(Notice(now, alert)) for alert in alerts if receiver.takes(alert)]:
                     commit.outbox[receiver.lane] = notices
             if not self.keeps_alerts:
                 del commit.outbox[ALERTS_LANE]
+        if self.receivers:  # they may keep refused alerts about a customer who is now erased
+            for letter in commit.outbox.get(ARCHIVE_LANE, ()):
+                if letter.startswith(b'["erased"'):
+                    notice = msgspec.json.encode(Notice(time.time(), msgspec.json.decode(letter, type=Letter).key))
+                    for receiver in self.receivers:
+                        commit.outbox.setdefault(receiver.lane, []).append(notice)
         if self._scores_wanted:
             for change in commit.views:
                 if change.view == SCORES:
@@ -90,12 +96,8 @@ class Delivery:
     def finish(self, stopping: threading.Event) -> None:
         """Wait until all is delivered, but briefly once `stopping` is set, and not for a receiver that is down."""
         self._drained = not stopping.is_set()
-        may_leave = {receiver.lane for receiver in self._receivers}
         deadline = math.inf
-        while time.monotonic() < deadline and not all(
-            courier.idle or (lane in may_leave and courier.retry_in_s > PATIENCE_SECONDS)
-            for lane, courier in self.couriers.items()
-        ):
+        while time.monotonic() < deadline and any(map(_worth_waiting, self.couriers.values())):
             if stopping.is_set():
                 deadline = min(deadline, time.monotonic() + STOP_SECONDS)
             time.sleep(0.01)
@@ -104,6 +106,9 @@ class Delivery:
             for lane in [lane for lane, courier in self.couriers.items() if not courier.idle]:
                 if left := sum(self._store.outbox_depths(lane, self._owned())):
                     log.warning("%d letters for %s stay in the outbox until the next run.", left, lane)
+        for receiver in self.receivers:
+            if left := len(receiver.refused):
+                log.warning("%s refuses %d alerts. They are kept; see `ebbwatch refused list`.", receiver.lane, left)
 
     def close(self) -> None:
         self._opened.close()
@@ -121,3 +126,10 @@ class Delivery:
 
     def _caught_up_to(self, shard: Shard) -> float:
         return math.inf if self._drained else time.time() if self._caught_up(shard) else -math.inf
+
+
+def _worth_waiting(courier: Courier) -> bool:
+    if not isinstance(receiver := courier.destination, Receiver):
+        return not courier.idle
+    has_work = not courier.idle or receiver.refused.worth_waiting(PATIENCE_SECONDS)
+    return has_work and courier.retry_in_s <= PATIENCE_SECONDS

@@ -9,7 +9,6 @@ from ebbwatch.consumers.delivery.receiver import Receiver
 from ebbwatch.events.alerts import Alert
 
 REFRESHES_TO_EXPIRE = 10  # so that an alert outlives a worker's restart
-BATCH_ALERTS = 500
 
 
 class Alertmanager(Receiver):
@@ -28,8 +27,7 @@ class Alertmanager(Receiver):
         self._post(entries)
 
     def remind(self, alerts: list[Alert]) -> None:
-        for start in range(0, len(alerts), BATCH_ALERTS):
-            self._post([self._entry(each, each.severity, firing=True) for each in alerts[start : start + BATCH_ALERTS]])
+        self._post([self._entry(alert, alert.severity, firing=True) for alert in alerts])
 
     def _post(self, entries: list[dict[str, Any]]) -> None:
         self.post(f"{self.route.url.rstrip('/')}/api/v2/alerts", msgspec.json.encode(entries))

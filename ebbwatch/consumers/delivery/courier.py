@@ -25,14 +25,30 @@ class DeliveryError(EbbwatchError):
         self.retry_after_s = retry_after_s
 
 
+def back_off_s(failures_before: int) -> float:
+    longest_s = min(FIRST_RETRY_SECONDS * 2 ** min(failures_before, 20), LONGEST_RETRY_SECONDS)
+    return random.uniform(longest_s / 2, longest_s)
+
+
 class Destination(ABC):
     lane: str
     pause_s = 0.0  # between rounds, where large rounds matter more than haste
     upkeep_s = math.inf
+    delivered = failures = 0
 
     @abstractmethod
     def send(self, letters: dict[Shard, Letters]) -> Iterator[dict[Shard, int]]:
         """Deliver in order, yielding the numbers through which letters are dealt with. It may stop short."""
+
+    def take_over(self, shards: list[Shard]) -> None:  # noqa: B027
+        """Called with all that the worker owns, before any letter of a partition that is new to it."""
+
+    def retry(self, shards: list[Shard]) -> None:  # noqa: B027
+        """Offer again what was refused, if it is due."""
+
+    @property
+    def retry_due_in_s(self) -> float:
+        return math.inf
 
     def upkeep(self, shards: list[Shard]) -> None:  # noqa: B027
         """Called every `upkeep_s`, and when a partition is taken over."""
@@ -46,10 +62,11 @@ class Courier:
 
     def __init__(self, store: Store, destination: Destination, owned: Callable[[], list[Shard]]) -> None:
         self.destination, self._store, self._owned = destination, store, owned
-        self.delivered = self.failures = self.failures_in_a_row = 0
+        self._failures_in_a_row = 0
         self.retry_in_s = 0.0  # the length of the current back-off
         self._waiting: dict[Shard, object] = {}  # the token changes with each commit that adds letters
         self._upkeep_due = math.inf
+        self._takeovers = self._takeovers_seen = 0
         self._lock, self._woken, self._stopping = threading.Lock(), threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name=f"ebbwatch-{destination.lane}", daemon=True)
 
@@ -64,7 +81,7 @@ class Courier:
         with self._lock:
             self._waiting |= dict.fromkeys(shards, object())
             if taken_over:
-                self._upkeep_due = 0
+                self._upkeep_due, self._takeovers = 0, self._takeovers + 1
         self._woken.set()
 
     def deliver(self) -> bool:
@@ -72,17 +89,18 @@ class Courier:
         with self._lock:
             owned = set(self._owned())
             self._waiting = {shard: token for shard, token in self._waiting.items() if shard in owned}
-            tokens = dict(self._waiting)
+            tokens, takeovers = dict(self._waiting), self._takeovers
+        if takeovers != self._takeovers_seen:
+            self.destination.take_over(list(owned))
+            self._takeovers_seen = takeovers
+        self.destination.retry(list(owned))  # first, as they are older
         letters = self._store.outbox(self.destination.lane, list(tokens), BATCH_LETTERS) if tokens else {}
         done: dict[Shard, int] = {}
-        try:
-            for through in self.destination.send(letters) if letters else ():
-                self._store.trim_outbox(self.destination.lane, through)
-                done |= through
-                if self._stopping.is_set() or not through.keys() <= set(self._owned()):
-                    break
-        finally:
-            self.delivered += sum(number <= last for shard, last in done.items() for number, _ in letters[shard])
+        for through in self.destination.send(letters) if letters else ():
+            self._store.trim_outbox(self.destination.lane, through)
+            done |= through
+            if self._stopping.is_set() or not through.keys() <= set(self._owned()):
+                break
         with self._lock:
             for shard, token in tokens.items():
                 batch = letters.get(shard)
@@ -107,13 +125,14 @@ class Courier:
             except Exception as error:
                 self._back_off(error)
                 continue
-            if self.failures_in_a_row:
+            if self._failures_in_a_row and self.destination.retry_due_in_s == math.inf:
                 log.info("Delivery to %s works again.", self.destination.lane)
-            self.failures_in_a_row, self.retry_in_s = 0, 0.0
+            self._failures_in_a_row, self.retry_in_s = 0, 0.0
             if moved:
                 self._stopping.wait(self.destination.pause_s)
             elif not self._stopping.is_set():
-                self._woken.wait(min(self._upkeep_due - time.monotonic(), 60 if self.idle else RECHECK_SECONDS))
+                due_in_s = min(self._upkeep_due - time.monotonic(), self.destination.retry_due_in_s)
+                self._woken.wait(min(due_in_s, 60 if self.idle else RECHECK_SECONDS))
 
     def _keep_up(self) -> None:
         if time.monotonic() >= self._upkeep_due:
@@ -127,10 +146,9 @@ class Courier:
     def _back_off(self, error: Exception) -> None:
         if self._stopping.is_set():
             return
-        longest_s = min(FIRST_RETRY_SECONDS * 2 ** min(self.failures_in_a_row, 20), LONGEST_RETRY_SECONDS)
-        self.retry_in_s = max(random.uniform(longest_s / 2, longest_s), getattr(error, "retry_after_s", 0))
-        self.failures += 1
-        self.failures_in_a_row += 1
+        self.retry_in_s = max(back_off_s(self._failures_in_a_row), getattr(error, "retry_after_s", 0))
+        self.destination.failures += 1
+        self._failures_in_a_row += 1
         log.warning(
             "Cannot deliver to %s: %s Nothing is lost; the next try is in %.0f s.",
             *(self.destination.lane, error, self.retry_in_s),

@@ -1,5 +1,6 @@
 """The product's own outputs: alerts, rejects and scores."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from itertools import repeat
@@ -18,31 +19,32 @@ from ebbwatch.state.store import Letters, Shard, Store
 _decode_letter = msgspec.json.Decoder(Letter).decode
 
 
-def _opened(letters: dict[Shard, Letters]) -> list[Letter]:
-    return [_decode_letter(letter) for batch in letters.values() for _, letter in batch]
+class _AllAtOnce(Destination):
+    @abstractmethod
+    def write(self, letters: list[Letter]) -> None: ...
+
+    def send(self, letters: dict[Shard, Letters]) -> Iterator[dict[Shard, int]]:
+        opened = [_decode_letter(letter) for batch in letters.values() for _, letter in batch]
+        self.write(opened)
+        self.delivered += len(opened)
+        yield {shard: batch[-1][0] for shard, batch in letters.items()}
 
 
-def _all_of(letters: dict[Shard, Letters]) -> dict[Shard, int]:
-    return {shard: batch[-1][0] for shard, batch in letters.items()}
-
-
-class AlertsTopic(Destination):
+class AlertsTopic(_AllAtOnce):
     lane = ALERTS_LANE
 
     def __init__(self, settings: Settings) -> None:
         self._topic = KafkaPublisher(settings, "alerts")
 
-    def send(self, letters: dict[Shard, Letters]) -> Iterator[dict[Shard, int]]:
-        alerts = _opened(letters)
-        self._topic.send(repeat(BY_KEY), [alert.key for alert in alerts], [bytes(alert.body) for alert in alerts])
+    def write(self, letters: list[Letter]) -> None:
+        self._topic.send(repeat(BY_KEY), [each.key for each in letters], [bytes(each.body) for each in letters])
         self._topic.flush()
-        yield _all_of(letters)
 
     def close(self) -> None:
         self._topic.close()
 
 
-class AlertsCallback(Destination):
+class AlertsCallback(_AllAtOnce):
     """Stands in for the alerts topic when embedded."""
 
     lane = ALERTS_LANE
@@ -50,12 +52,11 @@ class AlertsCallback(Destination):
     def __init__(self, on_alerts: Callable[[list[Alert]], None]) -> None:
         self._on_alerts = on_alerts
 
-    def send(self, letters: dict[Shard, Letters]) -> Iterator[dict[Shard, int]]:
-        self._on_alerts([msgspec.json.decode(letter.body, type=Alert) for letter in _opened(letters)])
-        yield _all_of(letters)
+    def write(self, letters: list[Letter]) -> None:
+        self._on_alerts([msgspec.json.decode(letter.body, type=Alert) for letter in letters])
 
 
-class Archive(Destination):
+class Archive(_AllAtOnce):
     """Rejects and scores share a lane with erasures, so that nothing of a customer arrives after their erasure."""
 
     lane = ARCHIVE_LANE
@@ -69,10 +70,10 @@ class Archive(Destination):
         if settings.scores_topic and stream == "orders":
             self._scores_topic()
 
-    def send(self, letters: dict[Shard, Letters]) -> Iterator[dict[Shard, int]]:
+    def write(self, letters: list[Letter]) -> None:
         rejects: dict[str, bytes] = {}
         erased: set[str] = set()
-        for letter in _opened(letters):
+        for letter in letters:
             if letter.topic == "rejects":
                 rejects[letter.key] = bytes(letter.body)
             elif letter.topic == "scores":
@@ -88,7 +89,6 @@ class Archive(Destination):
                 self._send_scores(list(erased), [None] * len(erased))
         if self._scores:
             self._scores.flush()
-        yield _all_of(letters)
 
     def close(self) -> None:
         self._opened.close()

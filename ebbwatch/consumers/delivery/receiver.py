@@ -2,6 +2,7 @@
 
 import time
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, get_args
 import msgspec
 
 from ebbwatch.consumers.delivery.courier import DeliveryError, Destination
+from ebbwatch.consumers.delivery.refused import RefusedError, Siding, UnansweredError
 from ebbwatch.events.alerts import Alert, Severity
 from ebbwatch.settings import Route
 from ebbwatch.state.head import ALERTS, OPEN_ALERTS
@@ -21,6 +23,10 @@ if TYPE_CHECKING:
 TIMEOUT_SECONDS = 15
 HOLD_SECONDS = 10  # a bulk replay often catches up with its producer in the middle of an old incident
 LONGEST_RETRY_AFTER_SECONDS = 3600
+REMINDERS_A_REQUEST = 500
+UNANSWERED_TRIES = 3  # before the alert itself is suspected
+ABOUT_THE_ROUTE = (401, 407, 408, 429, 503)  # statuses that no alert causes
+FROM_A_GATEWAY = (502, 504)
 SEVERITIES = get_args(Severity)
 
 
@@ -28,7 +34,7 @@ class Notice(msgspec.Struct, array_like=True):
     """A letter in a receiver's lane. Lateness is judged at the commit, so a receiver's own outage drops nothing."""
 
     committed_s: float
-    alert: Alert
+    alert: Alert | str  # or the id of an entity that was erased
 
 
 class Receiver(Destination):
@@ -40,6 +46,8 @@ class Receiver(Destination):
 
         self.lane, self.route, self.namespace = route.lane, route, namespace
         self._store, self._caught_up = store, caught_up
+        self.refused = Siding(store, self.lane, self._tell_again)
+        self._unanswered: Counter[tuple[Shard, int]] = Counter()  # tries of a letter, since the last answer
         self._client = httpx.Client(timeout=TIMEOUT_SECONDS, headers={"user-agent": "ebbwatch"})
 
     @abstractmethod
@@ -58,18 +66,34 @@ class Receiver(Destination):
             passed_over = None
             for number, letter in batch:
                 notice = msgspec.json.decode(letter, type=Notice)
-                told = self._store.get(self._told(shard), notice.alert.id)
-                is_news = self._is_news(shard, notice, told is not None)
+                if isinstance(alert := notice.alert, str):
+                    self.refused.erase(alert)
+                    passed_over = number
+                    continue
+                told = self._store.get(self._told(shard), alert.id)
+                is_news = self._is_news(shard, alert, notice.committed_s, told is not None)
                 if is_news is None:
                     break
+                self.delivered += not is_news
                 passed_over = None if is_news else number
                 if is_news:
-                    self._tell_and_note(shard, notice.alert, told)
+                    self._offer(shard, number, alert, told)
                     yield {shard: number}
             if passed_over:
                 yield {shard: passed_over}
 
+    def take_over(self, shards: list[Shard]) -> None:
+        self.refused.recall(set(shards))
+
+    def retry(self, shards: list[Shard]) -> None:
+        self.refused.retry(set(shards))
+
+    @property
+    def retry_due_in_s(self) -> float:
+        return self.refused.due_in_s
+
     def upkeep(self, shards: list[Shard]) -> None:
+        self.take_over(shards)  # a former owner may have set one aside since
         for shard in shards:
             told = self._store.items(self._told(shard))
             rows = self._store.view(shard, OPEN_ALERTS)
@@ -77,13 +101,17 @@ class Receiver(Destination):
             reminders = []
             for row in rows.values():
                 alert = msgspec.json.decode(row, type=Alert)
+                if alert.id in self.refused:
+                    continue
                 if alert.id in told:
                     reminders.append(msgspec.structs.replace(alert, severity=told[alert.id].decode()))
                 elif settled and self._caught_up(shard) > 0 and self.takes(alert) and self._is_severe(alert):
-                    self._tell_and_note(shard, alert, None)  # it opened before this route was set up
-            self.remind(reminders)
+                    self._offer(shard, 0, alert, None)  # it opened before this route was set up
+            for start in range(0, len(reminders), REMINDERS_A_REQUEST):
+                self._remind_of(shard, reminders[start : start + REMINDERS_A_REQUEST])
             for alert_id in told.keys() - rows.keys() if settled else ():  # gone without resolving, as by erasure
-                self._store.delete(self._told(shard), alert_id)
+                if alert_id not in self.refused:
+                    self._store.delete(self._told(shard), alert_id)
 
     def post(self, url: str, body: bytes, headers: Mapping[str, str] | None = None) -> None:
         """Errors never quote the address or the answer: either may hold a secret."""
@@ -96,6 +124,8 @@ class Receiver(Destination):
                     raise _refusal(response)
                 if int(response.headers.get("content-length", 1 << 30)) < 4096:
                     response.read()  # keeps the connection for the next alert
+        except (httpx.ReadTimeout, httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError) as error:
+            raise UnansweredError(f"it did not answer ({type(error).__name__}). See its log.") from None
         except httpx.HTTPError as error:
             cause = str(error) if isinstance(error, httpx.ConnectError) else type(error).__name__
             raise DeliveryError(f"it cannot be reached ({cause}). Check that it is running, and its URL.") from None
@@ -103,23 +133,54 @@ class Receiver(Destination):
     def close(self) -> None:
         self._client.close()
 
-    def _is_news(self, shard: Shard, notice: Notice, told: bool) -> bool | None:
+    def _offer(self, shard: Shard, number: int, alert: Alert, told: bytes | None) -> None:
+        """Deliver it or set it aside. Raises if the whole route has to wait."""
+        if alert.id in self.refused:
+            self.refused.add(shard, number, alert)
+            return
+        try:
+            self._tell_and_note(shard, alert, told)
+        except RefusedError as error:
+            self.failures += 1
+            self.refused.add(shard, number, alert, error)
+        except UnansweredError as error:
+            self._unanswered[shard, number] += 1
+            if self._unanswered[shard, number] >= UNANSWERED_TRIES:
+                self.refused.add(shard, number, alert, error)
+                del self._unanswered[shard, number]
+            raise  # the route slows down either way
+        self._unanswered.clear()
+
+    def _tell_again(self, shard: Shard, alert: Alert) -> None:
+        try:
+            self._tell_and_note(shard, alert, self._store.get(self._told(shard), alert.id))
+        except (RefusedError, UnansweredError):
+            self.failures += 1
+            raise
+
+    def _remind_of(self, shard: Shard, alerts: list[Alert]) -> None:
+        try:
+            self.remind(alerts)
+        except RefusedError:  # for one alert among them, or for their number
+            for alert in alerts:
+                self._offer(shard, 0, alert, alert.severity.encode())
+
+    def _is_news(self, shard: Shard, alert: Alert, committed_s: float, told: bool) -> bool | None:
         """None while it is too early to say."""
-        alert = notice.alert
         if told and alert.status == "resolved":
             return True
         if not told and not self._is_severe(alert):
             return False
-        if not self._is_old(alert, notice.committed_s):
+        if not self._is_old(alert, committed_s):
             return True
         if alert.status == "resolved":
             return False
         # It came from old events, and later ones may yet end it.
-        if self._caught_up(shard) < notice.committed_s + HOLD_SECONDS:
+        if self._caught_up(shard) < committed_s + HOLD_SECONDS:
             return None
         row = self._store.lookup(shard, OPEN_ALERTS, alert.id) or self._store.lookup(shard, ALERTS, alert.id)
         latest = msgspec.json.decode(row, type=Alert) if row else None
-        return latest is not None and (latest.status != "resolved" or not self._is_old(latest, notice.committed_s))
+        return latest is not None and (latest.status != "resolved" or not self._is_old(latest, committed_s))
 
     def _is_old(self, alert: Alert, at_s: float) -> bool:
         return at_s - alert.time.timestamp() > self.route.stale_after_s
@@ -134,6 +195,7 @@ class Receiver(Destination):
         if lasting and told is None:
             self._store.put(self._told(shard), alert.id, severity)
         self.tell(alert, told.decode() if told else None)
+        self.delivered += 1
         if told and not lasting:
             self._store.delete(self._told(shard), alert.id)
         elif told and told != severity:
@@ -151,4 +213,7 @@ def _refusal(response: "httpx.Response") -> DeliveryError:
     asked, wait_s = response.headers.get("retry-after", ""), 0.0
     with suppress(ValueError):
         wait_s = int(asked) if asked.isdigit() else parsedate_to_datetime(asked).timestamp() - time.time()
-    return DeliveryError(f"it answered {response.status_code}.", min(wait_s, LONGEST_RETRY_AFTER_SECONDS))
+    status, message = response.status_code, f"it answered {response.status_code}."
+    if wait_s > 0 or status < 400 or status in ABOUT_THE_ROUTE:
+        return DeliveryError(message, min(wait_s, LONGEST_RETRY_AFTER_SECONDS))
+    return UnansweredError(message) if status in FROM_A_GATEWAY else RefusedError(message)
