@@ -2,8 +2,8 @@
 
 import logging
 import threading
-from collections import defaultdict
 from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
@@ -12,11 +12,13 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Topic
 from ebbwatch.consumers.source import Extent, Source
 from ebbwatch.engine.owned import Messages
 from ebbwatch.errors import EbbwatchError
+from ebbwatch.events.decoding import STREAMS
 from ebbwatch.producers.kafka import Cluster, confluent_config, ensure_topic, unreachable
 from ebbwatch.settings import Settings
 
 BATCH_MESSAGES = 100_000
-LINGER_SECONDS = 0.01  # the client waits this long to fill a batch, so it bounds latency on a quiet topic
+CHUNK_MESSAGES = 1_000  # taken from the client at a time, so that they are read and freed while in the cache
+LINGER_SECONDS = 0.003  # the client waits this long to fill a chunk, so it bounds latency on a quiet topic
 LEAVE_SECONDS = 5
 
 CONSUMER_CONFIG = {
@@ -35,10 +37,27 @@ FORBIDDEN = (KafkaError.GROUP_AUTHORIZATION_FAILED, KafkaError.TOPIC_AUTHORIZATI
 log = logging.getLogger(__name__)
 
 
+@dataclass
+class _Arrived:
+    """What is kept of one partition's messages."""
+
+    values: list[Any] = field(default_factory=list)
+    offsets: list[Any] = field(default_factory=list)
+    times_ms: list[int] = field(default_factory=list)
+    next_offset: int = 0
+
+    def messages(self, topic: str, partition: int) -> Messages:
+        def origin(position: int) -> str:
+            return f"{topic}[{partition}]@{self.offsets[position]}"
+
+        return Messages(partition, self.values, self.next_offset, origin, self.times_ms.__getitem__)
+
+
 class KafkaSource(Source):
     def __init__(self, settings: Settings, stream: str) -> None:
         super().__init__()
         self._settings, self._topic = settings, settings.topic(stream)
+        self._is_timed_by_log = STREAMS[stream].is_timed_by_log
         self.partitions = ensure_topic(settings, stream)
         self._cluster = Cluster(settings)
         # The client is only ever given numbers, never "the end" or "the start". It looks those up in the background,
@@ -50,20 +69,21 @@ class KafkaSource(Source):
         self._consumer.subscribe([self._topic], on_assign=self._given, on_revoke=self._taken, on_lost=self._taken)
 
     def poll(self, timeout_s: float) -> list[Messages]:
-        messages = self._consumer.consume(1, timeout_s)
-        if messages:
-            messages += self._consumer.consume(BATCH_MESSAGES, LINGER_SECONDS)
-        by_partition: dict[Any, list[Message]] = defaultdict(list)
-        for partition, run in groupby(messages, Message.partition):
-            by_partition[partition] += run
-        batches = (self._batch(partition, run) for partition, run in by_partition.items())
-        return [batch for batch in batches if batch is not None]
+        arrived: dict[Any, _Arrived] = {}
+        messages, room = self._consumer.consume(1, timeout_s), BATCH_MESSAGES
+        while messages:
+            for partition, run in groupby(messages, Message.partition):
+                self._take(partition, list(run), arrived)
+            room -= len(messages)
+            if room <= 0 or (room < BATCH_MESSAGES - 1 and len(messages) < CHUNK_MESSAGES):
+                break
+            messages = self._consumer.consume(CHUNK_MESSAGES, LINGER_SECONDS)
+        return [each.messages(self._topic, partition) for partition, each in arrived.items()]
 
     def seek(self, partition: int, offset: int) -> None:
         self.caught_up.discard(partition)
-        position = offset if offset >= 0 else self.starts()[partition]
         try:
-            self._consumer.seek(TopicPartition(self._topic, partition, position))
+            self._consumer.seek(TopicPartition(self._topic, partition, offset))
         except KafkaException as error:
             raise unreachable(self._settings, error.args[0].str()) from None
 
@@ -99,28 +119,22 @@ class KafkaSource(Source):
         self.assigned -= numbers
         self.caught_up -= numbers
 
-    def _batch(self, partition: int, run: list[Any]) -> Messages | None:
-        next_offset = run[-1].offset()
+    def _take(self, partition: Any, run: list[Any], arrived: dict[Any, _Arrived]) -> None:
         self.caught_up.discard(partition)
-        if not any(map(Message.error, run)):
-            next_offset += 1
-        else:
-            run = [message for message in run if not self._is_notice(message)]
-            if not run:
-                return None
-            # The end of a partition may lie past its last message: transaction markers take offsets too.
-            at_end = bool(run[-1].error())
-            next_offset = run[-1].offset() + (not at_end)
-            if at_end:
-                self.caught_up.add(partition)
-            run = [message for message in run if not message.error()]
-        return Messages(
-            partition,
-            list(map(Message.value, run)),
-            next_offset,
-            origin=lambda position: f"{self._topic}[{partition}]@{run[position].offset()}",
-            arrival_ms=lambda position: run[position].timestamp()[1],
-        )
+        last = run[-1]
+        if any(map(Message.error, run)):
+            if not (run := [message for message in run if not self._is_notice(message)]):
+                return
+            last, run = run[-1], [message for message in run if not message.error()]
+        batch = arrived.get(partition) or arrived.setdefault(partition, _Arrived())
+        # The end of a partition may lie past its last message: transaction markers take offsets too.
+        if at_end := bool(last.error()):
+            self.caught_up.add(partition)
+        batch.next_offset = last.offset() + (not at_end)
+        batch.values += map(Message.value, run)
+        batch.offsets += map(Message.offset, run)
+        if self._is_timed_by_log or not batch.times_ms:
+            batch.times_ms += [message.timestamp()[1] for message in (run if self._is_timed_by_log else run[:1])]
 
     def _is_notice(self, message: Message) -> bool:
         """Whether this is the client's report of a fault, and neither a message nor the end of a partition."""

@@ -28,8 +28,7 @@ class Source(ABC):
         """What has come. Messages of a partition mean nothing until the worker has called `seek` on it."""
 
     @abstractmethod
-    def seek(self, partition: int, offset: int) -> None:
-        """Read from `offset`, or from the start for -1."""
+    def seek(self, partition: int, offset: int) -> None: ...
 
     @abstractmethod
     def extent(self) -> Extent:

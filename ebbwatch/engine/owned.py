@@ -1,6 +1,8 @@
 """A partition in its owner's hands: messages go in, and one commit comes out."""
 
 import logging
+import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic
@@ -17,13 +19,14 @@ from ebbwatch.errors import EbbwatchError, UnavailableError
 from ebbwatch.events.alerts import Alert, Reject
 from ebbwatch.events.decoding import MAX_EVENT_BYTES, E
 from ebbwatch.events.schemas import ERASE, MARK, TICK, USE_MODEL, Control
-from ebbwatch.events.times import EARLIEST, LATEST, NO_TIME
+from ebbwatch.events.times import EARLIEST, LATEST
 from ebbwatch.state.head import ALERTS_LANE, ARCHIVE_LANE, Head, Letter
 from ebbwatch.state.journal import Journal
 from ebbwatch.state.store import Checkpoint, Commit, Shard, Store, ViewChange
 
 log = logging.getLogger(__name__)
 
+GAUGE_SECONDS = 2.0  # gauges read the whole partition, so a backlog's slices do not each pay for them
 MISPLACED = (
     "The event is on the wrong partition. Key orders by customer and readings by road (by sensor with no sensor map) "
     "with murmur2, or pass the topic through `ebbwatch bridge`. `ebbwatch rejects replay` sends it to the right one."
@@ -40,7 +43,7 @@ class Messages:
     values: Sequence[bytes | None]
     next_offset: int
     origin: Callable[[int], str]
-    arrival_ms: Callable[[int], int]
+    arrival_ms: Callable[[int], int]  # known for the first, and for all in a stream that is timed by the log
 
 
 class OwnedPartition(Generic[E]):
@@ -65,12 +68,13 @@ class OwnedPartition(Generic[E]):
         self._outbox: dict[str, list[bytes]] = {}
         self.alerts: list[Alert] = []  # since the last commit
         self.arrivals_ms: list[int] = []  # for each alert that a message caused, when its batch began to arrive
+        self._gauged_at = -math.inf
         self.unsaved = self.stale = True  # whether a commit, and a refresh of the views, may have work to do
 
     def process(self, messages: Messages, observer: Observer | None = None) -> None:
         decoded = self._kind.stream.decode(messages.values, self.partition.processor.setup.site.timezone)
         events, positions = decoded.events, decoded.positions
-        if len(events) and events.time[0] == NO_TIME:
+        if self._kind.stream.is_timed_by_log:
             events.time[:] = list(map(messages.arrival_ms, positions.tolist()))
         for position, reason in decoded.rejected.items():
             self._reject(messages, position, reason)
@@ -101,7 +105,8 @@ class OwnedPartition(Generic[E]):
         processor, clock = self.partition.processor, self.partition.clock.now
         changes = processor.refresh(clock)
         self._views += changes
-        self.head.gauges = processor.gauges(clock)
+        if not processor.has_backlog or time.monotonic() - self._gauged_at > GAUGE_SECONDS:
+            self.head.gauges, self._gauged_at = processor.gauges(clock), time.monotonic()
         self.stale, self.unsaved = bool(changes), True
 
     def announce(self, alerts: list[Alert]) -> None:

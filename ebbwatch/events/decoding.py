@@ -38,6 +38,7 @@ class Stream(Generic[E]):
     name: str
     parse: Callable[[Any], Any]
     to_columns: Callable[[list[Any], str], tuple[E, Faults]]
+    is_timed_by_log: bool = False  # its events have no time of their own, and take the one at which they arrived
 
     def decode(self, messages: Sequence[bytes | None], timezone: str = "UTC") -> Decoded[E]:
         parsed: list[Any] = []
@@ -146,7 +147,6 @@ def _parse_record(message: bytes) -> dict[str, Any]:
 
 
 def _records(parsed: list[dict[str, Any]], timezone: str) -> tuple[Records, Faults]:
-    """A record has no time of its own: the engine gives it the time at which it entered the log."""
     ids = Fields(["id"], [(record["id"],) for record in parsed]).ids("id")
     records = Records(np.full(len(parsed), NO_TIME), ids, np.fromiter(parsed, object, len(parsed)))
     return records, {"The record has no id.": records.entity.sizes == 0}
@@ -155,5 +155,5 @@ def _records(parsed: list[dict[str, Any]], timezone: str) -> tuple[Records, Faul
 # Not strict, so that a number in quotes, as shop platforms send money, is a number.
 TRAFFIC = Stream("traffic", msgspec.json.Decoder(Reading, strict=False).decode, _readings)
 ORDERS = Stream("orders", msgspec.json.Decoder(Order, strict=False).decode, _orders)
-RECORDS = Stream("records", _parse_record, _records)
+RECORDS = Stream("records", _parse_record, _records, is_timed_by_log=True)
 STREAMS: dict[str, Stream[Any]] = {stream.name: stream for stream in (TRAFFIC, ORDERS, RECORDS)}

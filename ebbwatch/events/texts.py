@@ -62,11 +62,12 @@ class Texts:
 
     def to_bytes(self) -> bytes:
         """The texts end to end: with `sizes`, the inverse of `packed`."""
-        return _gather(self.data, self.starts, self.ends, np.empty(self.sizes.sum(), np.uint8)).tobytes()
+        return _gather(self.data, self.starts, self.ends, 0, np.empty(self.sizes.sum(), np.uint8)).tobytes()
 
     def to_list(self) -> list[str]:
-        data, ends = self.to_bytes(), self.sizes.cumsum().tolist()
-        return [data[start:end].decode() for start, end in zip([0, *ends], ends, strict=False)]
+        ended = np.full(self.sizes.sum() + len(self), 0xFF, np.uint8)  # UTF-8 never has this byte
+        _gather(self.data, self.starts, self.ends, 1, ended)
+        return ended.tobytes().decode(errors="surrogateescape").split("\udcff")[:-1]
 
     def fingerprints(self) -> Ints:
         """A 64-bit hash of each text that is the same in every release; 0 for an empty one."""
@@ -78,12 +79,13 @@ class Texts:
 
 
 @kernel
-def _gather(data: Bytes, starts: Ints, ends: Ints, out: Bytes) -> Bytes:
+def _gather(data: Bytes, starts: Ints, ends: Ints, gap: int, out: Bytes) -> Bytes:
     size = 0
     for row in range(len(starts)):
         for at in range(starts[row], ends[row]):
             out[size] = data[at]
             size += 1
+        size += gap
     return out
 
 

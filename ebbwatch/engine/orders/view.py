@@ -147,6 +147,8 @@ _encoder = msgspec.json.Encoder()
 
 
 def _times(times: Ints) -> list[datetime | None]:
+    if len(times) > 1 and times.min() == times.max():
+        return _times(times[:1]) * len(times)
     since_epoch = np.maximum(times, 0).astype("timedelta64[ms]").tolist()
     moments: list[datetime | None] = list(map(EPOCH.__add__, since_epoch))
     for row in np.flatnonzero(times == NO_TIME).tolist():

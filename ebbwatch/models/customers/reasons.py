@@ -5,11 +5,12 @@ Training fits the model's own log-odds to a few such facts. A customer's reasons
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ebbwatch.compiled import Bools, Floats, Rows
+from ebbwatch.compiled import Bools, Floats, Ints, Rows
 from ebbwatch.events.times import DAY
 from ebbwatch.models.customers.money import Money
 from ebbwatch.models.customers.segments import silent_days
@@ -19,18 +20,20 @@ NO_PURCHASE = "Has never made a purchase."
 
 
 class Facts(NamedTuple):
-    silent_days: int
-    age_days: int
-    gap_days: float  # 0 with too few purchases to tell
-    orders: int
-    orders_90d: int
-    earlier_orders: float  # for each 90 days of the rest of the last year
-    spend_365d: float
-    refunded_share: float
+    """A column each."""
+
+    silent_days: Ints
+    age_days: Ints
+    gap_days: Floats  # 0 with too few purchases to tell
+    orders: Ints
+    orders_90d: Ints
+    earlier_orders: Floats  # for each 90 days of the rest of the last year
+    spend_365d: Floats
+    refunded_share: Floats
 
 
 def risk_factors(profiles: Rows, unit: int) -> Floats:
-    """[factors, customers], in the order of `_SENTENCES`. More of each means more risk; NaN where it says nothing."""
+    """[factors, customers], as `reasons` words them. More of each means more risk; NaN where it says nothing."""
     silence, _, gap, orders, orders_90d, earlier, spend, refunded_share = _facts(profiles, unit)
     has_changed = (earlier >= 1) & (abs(orders_90d - earlier) >= 1)
     return np.array(
@@ -48,29 +51,32 @@ def reasons(profiles: Rows, money: Money, weights: Floats, at_risk: Bools) -> li
     """Those `at_risk` get what raises the risk, and others what lowers it. `weights` holds centres and weights."""
     pushes = (risk_factors(profiles, money.unit).T - weights[0]) * weights[1] * np.where(at_risk, 1, -1)[:, None]
     pushes = np.nan_to_num(pushes, nan=-np.inf)
-    strongest = np.argsort(-pushes, axis=1, kind="stable")[:, :MOST_REASONS].tolist()
-    counts = np.maximum((pushes > 0).sum(axis=1), 1).tolist()
-    facts = map(Facts, *(column.tolist() for column in _facts(profiles, money.unit)))
-    return [
-        " ".join([_SENTENCES[factor](customer, money, risky) for factor in factors[:count]])
-        for customer, factors, count, risky in zip(facts, strongest, counts, at_risk.tolist(), strict=True)
+    strongest = np.argsort(-pushes, axis=1, kind="stable")[:, :MOST_REASONS]
+    is_given = np.arange(MOST_REASONS) < np.maximum((pushes > 0).sum(axis=1), 1)[:, None]
+    facts, sentences = _facts(profiles, money.unit), np.full(strongest.shape, "", object)
+    wordings: list[tuple[Callable[..., str], tuple[NDArray[Any], ...]]] = [
+        (_silence, (facts.silent_days, facts.gap_days, at_risk)),
+        (_frequency, (facts.orders, facts.age_days, at_risk)),
+        (_trend, (facts.orders_90d, facts.earlier_orders)),
+        (lambda spend: f"Spent {money.text(spend)} in the last 365 days.", (facts.spend_365d,)),
+        ("{:.0%} of their spend was refunded.".format, (facts.refunded_share,)),
     ]
-
-
-def count_of(number: float, thing: str) -> str:
-    return _count_of(round(number), thing)
+    for factor, (wording, columns) in enumerate(wordings):
+        rows, places = (is_given & (strongest == factor)).nonzero()
+        sentences[rows, places] = list(map(wording, *(column[rows].tolist() for column in columns)))
+    return list(map(str.rstrip, map(" ".join, sentences.tolist())))
 
 
 @lru_cache(4096)
-def _count_of(number: int, thing: str) -> str:
-    return f"{number:,} {thing}" + "s" * (number != 1)
+def count_of(number: float, thing: str) -> str:
+    return f"{round(number):,} {thing}" + "s" * (round(number) != 1)
 
 
-def _facts(profiles: Rows, unit: int) -> tuple[Floats, ...]:
+def _facts(profiles: Rows, unit: int) -> Facts:
     age, gaps = (profiles["as_of"] - profiles["first_purchase"]) // DAY, profiles["gaps"]
     _, orders_90d, orders_365d = profiles["recent_orders"].T
-    return (
-        silent_days(profiles) * 1.0,
+    return Facts(
+        silent_days(profiles),
         age,
         profiles["gap_sum"] / np.maximum(gaps, 1) * (gaps >= 2),
         profiles["orders"],
@@ -81,33 +87,23 @@ def _facts(profiles: Rows, unit: int) -> tuple[Floats, ...]:
     )
 
 
-def _silence(facts: Facts, _: Money, at_risk: bool) -> str:
-    usually = f"; usually buys every {count_of(facts.gap_days, 'day')}" if facts.gap_days else ""
-    if at_risk and facts.silent_days < facts.gap_days:
-        return f"Buys only about every {count_of(facts.gap_days, 'day')}."
-    if not facts.silent_days:
+def _silence(silent_days: int, gap_days: float, at_risk: bool) -> str:
+    gap = count_of(round(gap_days), "day")
+    if at_risk and silent_days < gap_days:
+        return f"Buys only about every {gap}."
+    usually = f"; usually buys every {gap}" if gap_days else ""
+    if not silent_days:
         return f"Bought within the last day{usually}."
-    days = count_of(facts.silent_days, "day")
+    days = count_of(silent_days, "day")
     return f"No purchase for {days}{usually}." if at_risk else f"Bought {days} ago{usually}."
 
 
-def _frequency(facts: Facts, _: Money, at_risk: bool) -> str:
-    if facts.orders == 1:
+def _frequency(orders: int, age_days: int, at_risk: bool) -> str:
+    if orders == 1:
         return "Has bought only once."
-    return f"{'Only ' * at_risk}{facts.orders:,} orders in {count_of(max(facts.age_days, 1), 'day')}."
+    return f"{'Only ' * at_risk}{count_of(orders, 'order')} in {count_of(age_days or 1, 'day')}."
 
 
-def _trend(facts: Facts, _: Money, __: bool) -> str:
-    way = "down" if facts.orders_90d < facts.earlier_orders else "up"
-    return f"{count_of(facts.orders_90d, 'order')} in the last 90 days, {way} from a usual {facts.earlier_orders:.0f}."
-
-
-def _spend(facts: Facts, money: Money, _: bool) -> str:
-    return f"Spent {money.text(facts.spend_365d)} in the last 365 days."
-
-
-def _refunds(facts: Facts, _: Money, __: bool) -> str:
-    return f"{facts.refunded_share:.0%} of their spend was refunded."
-
-
-_SENTENCES: list[Callable[[Facts, Money, bool], str]] = [_silence, _frequency, _trend, _spend, _refunds]
+def _trend(orders_90d: int, earlier_orders: float) -> str:
+    way = "down" if orders_90d < earlier_orders else "up"
+    return f"{count_of(orders_90d, 'order')} in the last 90 days, {way} from a usual {earlier_orders:.0f}."
