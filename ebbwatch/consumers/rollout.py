@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from ebbwatch.consumers.commands import submit
+from ebbwatch.consumers.pruning import prune_models, reserving
 from ebbwatch.engine.partition import Partition
 from ebbwatch.engine.processor import Setup
 from ebbwatch.engine.processors import processor_for
@@ -20,7 +21,7 @@ from ebbwatch.events.times import NO_TIME, to_ms
 from ebbwatch.models.folder import Model
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store, queries
-from ebbwatch.state.catalogue import Catalogue
+from ebbwatch.state.catalogue import MODELS, Catalogue
 from ebbwatch.state.journal import Journal
 from ebbwatch.state.store import Shard, Store
 from ebbwatch.state.tables import State
@@ -50,15 +51,17 @@ def use_model(settings: Settings, model: str | Path) -> Change:
     """Check a model, given as a folder or as the id of a stored one, and swap it in."""
     with open_store(settings, create=False) as store:
         catalogue = Catalogue(store)
-        is_stored = not Path(model).exists() and store.get("models", str(model))
+        is_stored = not Path(model).exists() and store.get(MODELS, str(model))
         new = catalogue.model(str(model)) if is_stored else Model.load(model)
         stream = new.manifest.stream
         shards = used_shards(store, stream)
         check_model(store, new)
-        catalogue.add_model(new)
-        committed = submit(settings, stream, Control(USE_MODEL, new.id), [shard.partition for shard in shards])
+        with reserving(store, stream, new.id):
+            catalogue.add_model(new)
+            committed = submit(settings, stream, Control(USE_MODEL, new.id), [shard.partition for shard in shards])
         if committed and any(head.model != new.id for head in queries.heads(store, stream)):
             raise EbbwatchError(f"Some partitions refused {new.id} and keep their model. See `ebbwatch rejects list`.")
+        prune_models(settings, store, stream)
     return Change(stream, new.id, committed)
 
 
@@ -78,7 +81,7 @@ def list_models(settings: Settings) -> list[Listed]:
         in_use = Counter(head.model for stream in STREAMS for head in queries.heads(store, stream))
         previous = {_previous(store, stream) for stream in STREAMS}
         listed = []
-        for model_id, files in store.items("models").items():
+        for model_id, files in store.items(MODELS).items():
             manifest = Model.of_files(msgspec.msgpack.decode(files), f"the store ({model_id})").manifest
             facts = manifest.stream, manifest.algorithm, manifest.span and manifest.span[1]
             listed.append(Listed(model_id, *facts, in_use[model_id], model_id in previous))

@@ -10,8 +10,10 @@ from typing import Self
 
 from ebbwatch.consumers.delivery import Delivery
 from ebbwatch.consumers.inbox_source import InboxSource
-from ebbwatch.consumers.monitor import Monitor
+from ebbwatch.consumers.monitor import LEASE, Monitor
+from ebbwatch.consumers.pruning import prune_models
 from ebbwatch.consumers.pulse import Pulse
+from ebbwatch.consumers.rejects.rereading import Rereading
 from ebbwatch.consumers.resume import resume
 from ebbwatch.consumers.source import Source
 from ebbwatch.consumers.tally import Tally
@@ -32,6 +34,7 @@ POLL_SECONDS = 0.2
 RETRY_SECONDS = 2.0
 MIRROR_SECONDS = 1.0
 SETTLE_SECONDS = 1.0
+PRUNE_SECONDS = 3600
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +66,8 @@ class Worker:
             self.pulse = Pulse(self.source, self.engine, self.delivery.couriers, settings.stall_s, self.monitor.observe)
             self._opened = opened.pop_all()
         self._at_start = self.pulse.beat.extent
-        self._ticker = Ticker()
+        self._ticker, self._rereading = Ticker(), Rereading(settings, stream)
+        self._prune_at = 0.0
         self._fault: str | None = None  # why the loop is waiting
         self._fenced_at: dict[int, float] = {}
         self._unmirrored: dict[int, int] = {}
@@ -119,7 +123,7 @@ class Worker:
         if self.source.revoked:
             self.engine.release(self.source.revoked)
             self.source.revoked.clear()
-        self._commit(batches)
+        self._commit(self._rereading.without_rejected(batches, self.engine.owned))
 
     def settle(self) -> None:
         """Leave no offset unmirrored and no view stale, but for a backlog when stopping: the next owner does that."""
@@ -142,6 +146,7 @@ class Worker:
                 self._chores(drain)
             if drain and self._drained():
                 self.settle()
+                self._tidy_models()
                 return self._drained()  # unless the store refused those last commits
         except UnavailableError as error:
             self._pause(str(error))
@@ -178,6 +183,8 @@ class Worker:
         for number, owned in zip(numbers, claimed, strict=True):
             resume(owned, self._settings.topic(self.stream), extent, starts.get(number, 0), self._resync)
             self.source.seek(number, max(owned.offset, 0))
+        self._rereading.look_ahead(claimed, extent.ends)
+        self._prune_at = 0
         self.delivery.take_over([owned.shard for owned in claimed])
 
     def _commit(self, batches: list[Messages], settling: bool = False) -> None:
@@ -200,6 +207,8 @@ class Worker:
         if extent.topic_id != self._at_start.topic_id:  # recreated under us: a new claim says what to do
             self._at_start, self._resync = extent, False
             self.engine.release(self.engine.owned)
+        if time.monotonic() >= self._prune_at:
+            self._tidy_models()
         if drain:
             return
         self.monitor.report()
@@ -207,6 +216,13 @@ class Worker:
             self._ticker.forget()
         for number, time_ms in self._ticker.due(self.engine, self.source.caught_up):
             self._publisher.send_control(Control(TICK, time=time_ms), [number])
+
+    def _tidy_models(self) -> None:
+        self._prune_at = time.monotonic() + PRUNE_SECONDS
+        if LEASE in self.engine.owned:
+            prune_models(self._settings, self.store, self.stream)
+        if self.engine.owned:
+            self.engine.square_models()
 
     def _drained(self) -> bool:
         """Judged from the store, since other workers may hold some of the partitions."""

@@ -99,6 +99,10 @@ class Engine(Generic[E]):
     def stale(self) -> bool:
         return any(owned.stale for owned in self.owned.values())
 
+    def square_models(self) -> None:
+        """Let go of pruned models, and put back any that was pruned just as a partition here took it up."""
+        self._setups.square_models({model_id for owned in self.owned.values() for model_id in owned.head.models})
+
     def _register(self) -> None:
         catalogue, launch, stream = self._setups.catalogue, self._launch, self.kind.stream.name
         check_partition_count(stream, self.partitions, catalogue.fix_partitions(stream, self.partitions))

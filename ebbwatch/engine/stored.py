@@ -31,6 +31,10 @@ class Setups:
             self._known[key] = Setup(model, head.site_choices, sensors)
         return self._known[key]
 
+    def square_models(self, needed: set[str]) -> None:
+        self._known = {key: each for key, each in self._known.items() if not each.model or each.model.id in needed}
+        self.catalogue.square_models(needed)
+
 
 @contextmanager
 def trying_model(setup: Setup) -> Iterator[None]:

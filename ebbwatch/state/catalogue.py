@@ -6,10 +6,12 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from ebbwatch.errors import EbbwatchError
+from ebbwatch.errors import EbbwatchError, UnavailableError
 from ebbwatch.events.sensors import Sensor, SensorMap
 from ebbwatch.models.folder import Model
 from ebbwatch.state.store import Shard, Store
+
+MODELS = "models"
 
 # Neither ever changes, so each is loaded once for as long as a store is open.
 _LOADED: WeakKeyDictionary[Store, tuple[dict[str, Model], dict[str, SensorMap]]] = WeakKeyDictionary()
@@ -29,15 +31,32 @@ class Catalogue:
         return [Shard(stream, number) for number in range(int(self._store.get("partitions", stream) or 0))]
 
     def add_model(self, model: Model) -> str:
-        self._store.put_if_absent("models", model.id, msgspec.msgpack.encode(model.files))
+        self._store.put_if_absent(MODELS, model.id, msgspec.msgpack.encode(model.files))
         self._models.setdefault(model.id, model)
         return model.id
 
     def model(self, model_id: str) -> Model:
         if model_id not in self._models:
-            files = msgspec.msgpack.decode(self._needed("models", model_id, "--model"))
+            files = msgspec.msgpack.decode(self._needed(MODELS, model_id, "--model"))
             self._models[model_id] = Model.of_files(files, f"the store ({model_id})")
         return self._models[model_id]
+
+    def stream_of(self, model_id: str) -> str | None:
+        """None for a model that is gone, or that this release cannot read."""
+        try:
+            return self.model(model_id).manifest.stream
+        except UnavailableError:
+            raise
+        except EbbwatchError:
+            return None
+
+    def square_models(self, needed: set[str]) -> None:
+        """Of the loaded models that the store has dropped, put back those that are needed and forget the rest."""
+        for model_id in self._models.keys() - self._store.keys(MODELS):
+            if model_id in needed:
+                self.add_model(self._models[model_id])
+            else:
+                del self._models[model_id]
 
     def add_sensors(self, sensors: SensorMap) -> str:
         content = msgspec.json.encode(sensors.sensors)

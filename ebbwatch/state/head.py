@@ -35,7 +35,13 @@ class Head(msgspec.Struct):
     topic_id: str = ""  # of the topic that the offset is in
     missed: int = 0  # messages that retention deleted before they were read
     gap_at_s: float = 0  # the wall time when a gap in the log was last found
+    rejects_checked: list[int] = []  # offsets in the rejects topic, before which none lies ahead of this partition
     monitor: dict[str, Any] = {}  # the monitor's notes, in partition 0
+
+    @property
+    def models(self) -> set[str]:
+        """Those that the partition uses or would roll back to."""
+        return {model_id for model_id in (self.model, self.previous_model) if model_id}
 
     def use_model(self, model_id: str) -> None:
         if model_id != self.model:

@@ -140,6 +140,9 @@ class RedisStore(Store):
         with self._explained():
             return {key.decode(): value for key, value in self.client.hscan_iter(self._table(table), count=1000)}
 
+    def keys(self, table: str) -> list[str]:
+        return [key.decode() for key in self._call("HKEYS", self._table(table))]
+
     def delete(self, table: str, key: str) -> None:
         self._call("HDEL", self._table(table), key)
 

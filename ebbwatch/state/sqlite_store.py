@@ -113,6 +113,9 @@ class SqliteStore(Store):
     def items(self, table: str) -> dict[str, bytes]:
         return dict(self.query("SELECT key, value FROM shared WHERE name = ?", self._table(table)))
 
+    def keys(self, table: str) -> list[str]:
+        return [key for (key,) in self.query("SELECT key FROM shared WHERE name = ?", self._table(table))]
+
     def delete(self, table: str, key: str) -> None:
         self.query("DELETE FROM shared WHERE name = ? AND key = ?", self._table(table), key)
 

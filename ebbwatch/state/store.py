@@ -116,6 +116,9 @@ class Store(ABC):
     def items(self, table: str) -> dict[str, bytes]: ...
 
     @abstractmethod
+    def keys(self, table: str) -> list[str]: ...
+
+    @abstractmethod
     def delete(self, table: str, key: str) -> None: ...
 
     def get_across(self, tables: Mapping[str, list[str]]) -> list[bytes | None]:

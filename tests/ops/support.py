@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
+from confluent_kafka.admin import AdminClient
 from prometheus_client.parser import text_string_to_metric_families
 
 from ebbwatch.consumers.metrics import exposition
@@ -123,6 +124,17 @@ def topic(settings, name):
                 else:
                     messages.append(((message.key() or b"").decode(), message.value()))
     return messages
+
+
+def expire(settings, before_offset):
+    """Delete the first orders of partition 0, as retention does."""
+    admin = AdminClient(confluent_config(settings))
+    done(admin.delete_records([TopicPartition(settings.topic("orders"), 0, before_offset)]))
+
+
+def done(futures):
+    for future in futures.values():
+        future.result()
 
 
 def samples(*workers):

@@ -9,10 +9,13 @@ import pytest
 
 from devtools.servers import free_port
 from ebbwatch.consumers.commands import submit
+from ebbwatch.consumers.pruning import prune_models, reserving
+from ebbwatch.consumers.worker import Worker
 from ebbwatch.engine.processor import Effects, Setup
 from ebbwatch.events.schemas import ERASE, USE_MODEL, Control
 from ebbwatch.models.folder import Model
 from ebbwatch.producers.kafka import ensure_topic, topic_partitions
+from ebbwatch.producers.publisher import open_publisher
 from ebbwatch.settings import load_settings
 from ebbwatch.state import open_store, queries
 from ebbwatch.state.catalogue import Catalogue
@@ -21,6 +24,7 @@ from tests.ops.support import (
     changed,
     counts,
     drain,
+    expire,
     heads,
     metric,
     order,
@@ -61,6 +65,49 @@ def test_a_model_is_swapped_in_and_rolled_back_while_the_worker_runs(settings, m
         ]
         assert model.id in cli("models", "rollback", settings=settings).stderr
         assert in_use(settings) == {model.id}
+
+
+def stored_models(settings, cli):
+    return {each["id"] for each in cli("models", "list", "--json", settings=settings).json()}
+
+
+def test_a_model_is_pruned_once_no_partition_rollback_or_replay_can_need_it(settings, model, cli):
+    settings = changed(settings, partitions=1)
+    second, third, queued = (saved(model, name, metrics={"note": name}) for name in ("second", "third", "queued"))
+    with running(settings, setup=Setup(model)) as worker:
+        until(lambda: worker.ready)
+        for name in ("second", "third"):
+            cli("models", "use", name, settings=settings)
+        Catalogue(worker.store).add_model(queued)
+    with open_publisher(settings, "orders") as publisher:
+        publisher.send_control(Control(USE_MODEL, queued.id))
+    with open_store(settings) as store:
+        prune_models(settings, store, "orders")
+    replayable = {model.id} if settings.kafka else set()
+    assert stored_models(settings, cli) == replayable | {second.id, third.id, queued.id}
+
+    worker = drain(settings)
+    if settings.kafka:
+        assert len(stored_models(settings, cli)) == 4
+        expire(settings, worker.engine.owned[0].offset)
+        drain(settings)
+    assert stored_models(settings, cli) == {third.id, queued.id}
+
+
+def test_a_model_that_is_being_taken_up_outlasts_a_pruning(embedded_settings, model, cli):
+    drain(embedded_settings)
+    with open_store(embedded_settings) as store:
+        with reserving(store, "orders", model.id):
+            Catalogue(store).add_model(model)
+            prune_models(embedded_settings, store, "orders")
+        assert stored_models(embedded_settings, cli) == {model.id}
+        prune_models(embedded_settings, store, "orders")
+        with Worker(embedded_settings, "orders", Setup(model)) as worker:
+            worker._claim()
+            prune_models(embedded_settings, store, "orders")  # before the worker's first commit
+            assert stored_models(embedded_settings, cli) == set()
+            worker.run(drain=True)
+    assert stored_models(embedded_settings, cli) == {model.id}
 
 
 def test_a_broken_model_is_refused_and_the_old_one_keeps_serving(embedded_settings, model, shop_model, tmp_path, cli):

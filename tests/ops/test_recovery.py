@@ -17,7 +17,7 @@ from ebbwatch.producers.kafka import topic_partitions
 from ebbwatch.state import open_store
 from ebbwatch.state.catalogue import Catalogue
 from ebbwatch.state.store import Commit, Shard
-from tests.ops.support import changed, counts, drain, heads, metric, order, running, send, topic, until
+from tests.ops.support import changed, counts, done, drain, expire, heads, metric, order, running, send, topic, until
 
 pytestmark = pytest.mark.usefixtures("scripted")
 CUSTOMERS = [f"c{number}" for number in range(40)]
@@ -33,16 +33,11 @@ def one_partition(live_settings):
     return changed(live_settings, partitions=1, session_s=3)
 
 
-def done(futures):
-    for future in futures.values():
-        future.result()
-
-
-def test_a_gap_that_retention_made_is_reported_and_remembered(one_partition, admin, cli, caplog):
+def test_a_gap_that_retention_made_is_reported_and_remembered(one_partition, cli, caplog):
     send(one_partition, CUSTOMERS[:10])
     drain(one_partition)
     send(one_partition, CUSTOMERS[10:])
-    done(admin.delete_records([TopicPartition(one_partition.topic("orders"), 0, 25)]))
+    expire(one_partition, 25)
     assert "deleted 15 unread" in cli("doctor", settings=one_partition, check=False).stdout
     worker = drain(one_partition)
     assert "retention deleted offsets 10 to 24" in caplog.text
@@ -52,14 +47,14 @@ def test_a_gap_that_retention_made_is_reported_and_remembered(one_partition, adm
 
 
 def test_an_idle_worker_rebuilds_a_lost_redis_and_reports_what_the_topic_no_longer_has(
-    one_partition, admin, start_server, caplog
+    one_partition, start_server, caplog
 ):
     server = start_server(Redis)
     settings, model = changed(one_partition, state=server.url), Model(Manifest(stream="orders", algorithm="a"), {})
     send(settings, CUSTOMERS)
     with running(settings, setup=Setup(model)):
         until(lambda: counts(settings) == {"applied": 40})
-        done(admin.delete_records([TopicPartition(settings.topic("orders"), 0, 5)]))
+        expire(settings, 5)
         redis.Redis.from_url(server.url).flushall()
         until(lambda: counts(settings) == {"applied": 35})
     assert "retention deleted offsets 0 to 4" in caplog.text

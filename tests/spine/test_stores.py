@@ -80,6 +80,7 @@ def test_shared_tables(store):
     store.put("t", "other", b"\xff")
     store.delete("t", "k")
     assert (store.items("t"), store.get("t", "k")) == ({"other": b"\xff"}, None)
+    assert store.keys("t") == ["other"]
 
 
 def test_several_shared_tables_at_once(store):

@@ -1,0 +1,74 @@
+"""Listing, replaying and discarding rejected events."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+
+from ebbwatch.consumers.rejects.kept import Rejects, RejectsTable, RejectsTopic
+from ebbwatch.engine.stored import stored_setup
+from ebbwatch.errors import EbbwatchError
+from ebbwatch.events.alerts import Reject
+from ebbwatch.events.decoding import STREAMS
+from ebbwatch.producers.kafka import Cluster
+from ebbwatch.producers.publisher import open_publisher
+from ebbwatch.producers.routing import keys_of, partitions_of
+from ebbwatch.settings import Settings
+from ebbwatch.state import open_store
+from ebbwatch.state.store import Store
+
+
+def open_rejects(settings: Settings, store: Store) -> Rejects:
+    return RejectsTopic(settings) if settings.kafka else RejectsTable(store)
+
+
+def read_rejects(settings: Settings, stream: str | None = None, reason: str = "") -> list[Reject]:
+    with _kept(settings) as kept:
+        return list(kept.read(stream, reason).values())
+
+
+def replay_rejects(settings: Settings, stream: str | None = None, reason: str = "") -> tuple[int, int]:
+    """Send again those that are well-formed events. Returns how many were sent, and how many stay."""
+    with _kept(settings) as kept, open_store(settings, create=False) as store:
+        found = kept.read(stream, reason)
+        sent = _send_again(settings, store, found)
+        kept.remove({key: found[key] for key in sent})
+    return len(sent), len(found) - len(sent)
+
+
+def discard_rejects(settings: Settings, stream: str | None = None, reason: str = "") -> int:
+    with _kept(settings) as kept:
+        kept.remove(found := kept.read(stream, reason))
+    return len(found)
+
+
+@contextmanager
+def _kept(settings: Settings) -> Iterator[Rejects]:
+    if settings.kafka:
+        if not Cluster(settings).partition_counts().keys() & set(map(settings.topic, [*STREAMS, "rejects"])):
+            raise EbbwatchError(
+                f"Kafka has no topic of the namespace {settings.namespace}. "
+                "Check EBBWATCH_NAMESPACE and EBBWATCH_KAFKA."
+            )
+        with closing(RejectsTopic(settings)) as topic:
+            yield topic
+    else:
+        with open_store(settings, create=False) as store:
+            yield RejectsTable(store)
+
+
+def _send_again(settings: Settings, store: Store, rejects: Mapping[str, Reject]) -> list[str]:
+    by_stream = defaultdict(list)
+    for key, reject in rejects.items():
+        if reject.stream in STREAMS:
+            by_stream[reject.stream].append((key, reject.payload.encode()))
+    sent = []
+    for stream, entries in by_stream.items():
+        setup = stored_setup(store, stream)
+        decoded = STREAMS[stream].decode([payload for _, payload in entries], setup.site.timezone)
+        if sound := [entries[position] for position in decoded.positions.tolist()]:
+            entities = decoded.events.key
+            with open_publisher(settings, stream) as publisher:
+                homes = partitions_of(entities, setup.sensors, publisher.partitions)
+                publisher.send(homes.tolist(), keys_of(entities, setup.sensors), [payload for _, payload in sound])
+            sent += [key for key, _ in sound]
+    return sent

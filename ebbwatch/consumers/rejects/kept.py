@@ -1,0 +1,201 @@
+"""Where rejected events are kept: a compacted topic, or a table when embedded.
+
+One that is replayed, discarded or erased leaves a receipt, because a worker may file it again: after a crash, or when
+it rebuilds a lost Redis. A receipt lasts as long as that can happen.
+"""
+
+import re
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import closing, suppress
+from functools import cache
+from itertools import repeat
+from zlib import crc32
+
+import msgspec
+
+from ebbwatch.events.alerts import Reject
+from ebbwatch.events.decoding import STREAMS
+from ebbwatch.events.ids import clean_id
+from ebbwatch.producers.kafka import CONNECT_SECONDS, Cluster, confluent_config, unreachable
+from ebbwatch.producers.publisher import BY_KEY, KafkaPublisher
+from ebbwatch.settings import Settings
+from ebbwatch.state.catalogue import Catalogue
+from ebbwatch.state.head import ARCHIVE_LANE
+from ebbwatch.state.inbox import embedded
+from ebbwatch.state.store import Store
+
+RECEIPT = "receipt"  # in place of a stream. A receipt has a reject's form, so that no reader of the topic trips on it.
+
+_decode = msgspec.json.Decoder(Reject).decode
+_ORIGIN = re.compile(r"(.+)\[(\d+)\]@(\d+)")
+# A payload that could not be decoded, or that the bridge refused, may still name its customer.
+_FIELD = r'"(?:customer_?id|user_?id|customer"\s*:\s*\{[^{}]*?"id)"\s*:\s*'
+_CUSTOMER = re.compile(_FIELD + r'("(?:[^"\\]|\\.)*"|[-+.\deE]+)', re.IGNORECASE)
+
+
+def place_of(origin: str) -> tuple[str, int, int] | None:
+    """Topic, partition and offset."""
+    return (found[1], int(found[2]), int(found[3])) if (found := _ORIGIN.fullmatch(origin)) else None
+
+
+def checksum(payload: bytes) -> str:
+    """It tells a message from another at the same offset of a recreated topic."""
+    return f"{crc32(payload):08x}"
+
+
+def checksum_of(reject: Reject) -> str:
+    return reject.payload if reject.stream == RECEIPT else checksum(reject.payload.encode())
+
+
+def decoded(bodies: Mapping[str, bytes]) -> dict[str, Reject]:
+    found = {}
+    for key, body in bodies.items():
+        with suppress(msgspec.DecodeError):  # something else wrote it
+            found[key] = _decode(body)
+    return found
+
+
+class Rejects(ABC):
+    """Keyed by origin, so one that is delivered twice is kept once."""
+
+    def __init__(self) -> None:
+        self._receipts: dict[str, Reject] = {}  # as of the last `read`
+        self._filed_again: list[str] = []
+
+    @abstractmethod
+    def add(self, rejects: Mapping[str, bytes]) -> None: ...
+
+    @abstractmethod
+    def encoded(self) -> dict[str, bytes]: ...
+
+    @abstractmethod
+    def _delete(self, keys: Collection[str]) -> None: ...
+
+    @abstractmethod
+    def _expired(self, receipts: Mapping[str, Reject]) -> list[str]:
+        """The keys of those whose rejects no worker can file again."""
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+    def read(self, stream: str | None = None, reason: str = "") -> dict[str, Reject]:
+        """In order of origin. `reason` is a part of the reason, in any case."""
+        kept = decoded(self.encoded())
+        self._receipts = {key: kept.pop(key) for key, each in list(kept.items()) if each.stream == RECEIPT}
+        settled = {each.origin: each.payload for each in self._receipts.values()}
+        self._filed_again = [key for key in kept.keys() & settled.keys() if settled[key] == checksum_of(kept[key])]
+        return {
+            key: kept[key]
+            for key in sorted(kept.keys() - self._filed_again, key=_in_natural_order)
+            if stream in (None, kept[key].stream) and reason.casefold() in kept[key].reason.casefold()
+        }
+
+    def remove(self, rejects: Mapping[str, Reject]) -> None:
+        """Remove some that `read` gave, for good."""
+        receipts = {
+            f"{RECEIPT} {key}": msgspec.json.encode(Reject(RECEIPT, "It was dealt with.", key, checksum_of(reject)))
+            for key, reject in rejects.items()
+        }
+        self.add(receipts)
+        self._delete([*rejects, *self._filed_again])
+        if self._receipts:  # last, so that nothing that one hides outlasts it
+            self._delete([key for key in self._expired(self._receipts) if key not in receipts])
+
+    def erase(self, customers: set[str]) -> None:
+        kept = self.read().items()
+        self.remove({key: each for key, each in kept if each.stream != "traffic" and _customers_in(each) & customers})
+
+
+class RejectsTable(Rejects):
+    def __init__(self, store: Store) -> None:
+        super().__init__()
+        self._store = embedded(store)
+
+    def add(self, rejects: Mapping[str, bytes]) -> None:
+        self._store.put_many("rejects", dict(rejects))
+
+    def encoded(self) -> dict[str, bytes]:
+        return self._store.items("rejects")
+
+    def _delete(self, keys: Collection[str]) -> None:
+        with self._store.transaction():
+            for key in keys:
+                self._store.delete("rejects", key)
+
+    def _expired(self, receipts: Mapping[str, Reject]) -> list[str]:
+        shards = [shard for stream in STREAMS for shard in Catalogue(self._store).shards(stream)]
+        return [] if any(self._store.outbox_depths(ARCHIVE_LANE, shards)) else list(receipts)
+
+
+class RejectsTopic(Rejects):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self._settings = settings
+        self._publisher = KafkaPublisher(settings, "rejects")
+
+    def add(self, rejects: Mapping[str, bytes]) -> None:
+        self._write(rejects, list(rejects.values()))
+
+    def encoded(self) -> dict[str, bytes]:
+        return read_topic(self._settings, [0] * self._publisher.partitions)
+
+    def close(self) -> None:
+        self._publisher.close()
+
+    def _delete(self, keys: Collection[str]) -> None:
+        self._write(keys, [None] * len(keys))
+
+    def _expired(self, receipts: Mapping[str, Reject]) -> list[str]:
+        cluster = Cluster(self._settings)
+        counts = cluster.partition_counts()
+        starts = cache(lambda topic: cluster.offsets(topic, counts[topic], at_end=False))
+
+        def is_readable(topic: str, partition: int, offset: int) -> bool:
+            return partition < counts.get(topic, 0) and offset >= starts(topic)[partition]
+
+        return [key for key, each in receipts.items() if (place := place_of(each.origin)) and not is_readable(*place)]
+
+    def _write(self, keys: Iterable[str], bodies: list[bytes | None]) -> None:
+        self._publisher.send(repeat(BY_KEY), keys, bodies)
+        self._publisher.flush()
+
+
+def read_topic(settings: Settings, offsets: Sequence[int]) -> dict[str, bytes]:
+    """The latest value of each key of the rejects topic, from an offset in each partition."""
+    from confluent_kafka import Consumer, KafkaError, TopicPartition
+
+    topic, unread = settings.topic("rejects"), set(range(len(offsets)))
+    options = {"group.id": topic, "enable.auto.commit": False, "enable.partition.eof": True}
+    options |= {"fetch.wait.max.ms": 10, "auto.offset.reset": "earliest"}
+    kept: dict[str, bytes] = {}
+    with closing(Consumer(confluent_config(settings) | options)) as consumer:
+        consumer.assign([TopicPartition(topic, *position) for position in enumerate(offsets)])
+        heard_at = time.monotonic()
+        while unread:
+            for message in consumer.consume(10_000, 0.02):
+                if (error := message.error()) and error.code() != KafkaError._PARTITION_EOF:
+                    raise unreachable(settings, error.str())
+                heard_at, key = time.monotonic(), (message.key() or b"").decode(errors="replace")
+                if error:
+                    unread.discard(message.partition())
+                elif (body := message.value()) is None:
+                    kept.pop(key, None)
+                else:
+                    kept[key] = body
+            if time.monotonic() - heard_at > 5 * CONNECT_SECONDS:
+                raise unreachable(settings, f"{topic} cannot be read")
+    return kept
+
+
+def _customers_in(reject: Reject) -> set[str]:
+    customers = {reject.entity}
+    for value in _CUSTOMER.findall(reject.payload):
+        with suppress(msgspec.DecodeError):
+            customers.add(clean_id(msgspec.json.decode(value)))
+    return customers
+
+
+def _in_natural_order(origin: str) -> list[str | int]:
+    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d{1,18})", origin))]
