@@ -7,9 +7,11 @@ import polars as pl
 
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.columns import MICROS
+from ebbwatch.events.files.chunks import MANY_ROWS, each_share, side_by_side, streamed
 from ebbwatch.events.files.loaded import FILE, LINE, counted
 from ebbwatch.events.files.names import name_and_unit
 from ebbwatch.events.files.rows import FEW_ROWS, Rows, by_time
+from ebbwatch.events.files.values.scans import are_serial
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +20,7 @@ FIELDS = ("timestamp", "customer_id", "amount", "order_id", "refund_id", "curren
 
 _ORDER_TOTALS = ("ordertotal", "grandtotal", "orderamount", "ordervalue", "ordertotalamount")
 _LINE_TOTALS = ("linetotal", "lineamount")
+_IS_DISTINCT = "is_distinct"  # from every other row of its file
 _AMOUNT = pl.col("amount")
 
 
@@ -56,28 +59,29 @@ def _is_quantity_times_price(rows: Rows, frame: pl.DataFrame) -> bool:
 
 def with_ids(frame: pl.DataFrame) -> pl.DataFrame:
     """Identify one file's rows that have no id by their content and occurrence, the same way in every release."""
+    if not any(frame[name].count() for name in _present(frame, "order_id", "refund_id")):
+        frame = side_by_side([*frame.drop("order_id", IS_LINE, strict=False), _content_ids(frame)])
+        return frame.with_columns(pl.lit(False).alias(IS_LINE), pl.lit(True).alias(_IS_DISTINCT))
     if "order_id" not in frame:
         frame = frame.with_columns(order_id=pl.lit(None, pl.String))
     if frame["order_id"].has_nulls():
         nameless = pl.all_horizontal(pl.col(_present(frame, "order_id", "refund_id")).is_null())
-        content = _present(frame, "timestamp", "customer_id", "amount") + ["order_id"] * bool(frame["order_id"].count())
         frame = frame.with_columns(
-            pl.when(nameless).then(_content_id(frame, content)).otherwise("order_id").alias("order_id"),
+            pl.when(nameless).then(_content_ids(frame)).otherwise("order_id").alias("order_id"),
             (pl.col(IS_LINE) & ~nameless).alias(IS_LINE),
         )
     return _with_refund_ids(frame) if (frame["amount"] < 0).any() else frame
 
 
-def _content_id(frame: pl.DataFrame, content: list[str]) -> pl.Expr:
+def _content_ids(frame: pl.DataFrame) -> pl.Series:
     """The customer is part of an order's identity already. Sums of 64-bit numbers wrap around."""
-    parts = (
-        pl.col("timestamp").dt.epoch("ms"),
-        (_AMOUNT * MICROS).round().cast(pl.Int64),
-        pl.lit(occurrence(frame, content)),
-    )
+    content = frame.select(_present(frame, "timestamp", "customer_id", "amount", "order_id"))
+    content = streamed(content, pl.exclude("amount"), (_AMOUNT * MICROS).round().cast(pl.Int64))
+    content = side_by_side([*content, occurrence(content, content.columns).alias("nth")])
+    parts = pl.col("timestamp").to_physical(), _AMOUNT, pl.col("nth")
     time, amount, nth = (part.reinterpret(signed=False) for part in parts)
     odd = [pl.lit(factor, pl.UInt64) for factor in (0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F)]
-    return (time * odd[0] + amount * odd[1] + nth).cast(pl.String)
+    return streamed(content, (time * odd[0] + amount * odd[1] + nth).cast(pl.String).alias("order_id")).to_series()
 
 
 def _with_refund_ids(frame: pl.DataFrame) -> pl.DataFrame:
@@ -95,7 +99,7 @@ def _with_refund_ids(frame: pl.DataFrame) -> pl.DataFrame:
 def one_row_an_order(frame: pl.DataFrame) -> tuple[pl.DataFrame, int]:
     """All the files' rows as orders by time, and how many were left out as repeats."""
     lines, whole = (frame.filter(pl.col(IS_LINE) == is_line) for is_line in (True, False))
-    duplicates = 0
+    duplicates, one_file = 0, frame[FILE].min() == frame[FILE].max()
     if len(lines):
         if lines[FILE].min() != lines[FILE].max():
             content = _present(lines, *FIELDS, "product")
@@ -104,7 +108,7 @@ def one_row_an_order(frame: pl.DataFrame) -> tuple[pl.DataFrame, int]:
             duplicates, lines = len(lines) - len(distinct), distinct
         guests = _numbered(lines.filter(pl.col("customer_id").is_null()))
         whole = pl.concat([whole, _summed(lines.filter(pl.col("customer_id").is_not_null()))])
-    latest = _latest(whole)
+    latest = whole if one_file and _IS_DISTINCT in frame and frame[_IS_DISTINCT].any() else _latest(whole)
     duplicates += len(whole) - len(latest)
     if duplicates:
         log.info("Left out %s given more than once.", counted(duplicates, "row"))
@@ -171,8 +175,11 @@ def _repeats(values: pl.Series) -> pl.Series:
     """Sorting hashes is far quicker than grouping rows."""
     if values.dtype.is_temporal() and values.is_sorted():
         return (values == values.shift(1)).fill_null(False) | (values == values.shift(-1)).fill_null(False)
-    hashes = values.hash()
-    ordered = np.sort(hashes.to_numpy())
+    if values.dtype == pl.String and len(values) >= MANY_ROWS and are_serial(values):
+        return pl.repeat(False, len(values), eager=True)
+    hashes = each_share(values, pl.Series.hash)
+    ordered = hashes.to_numpy(writable=True)
+    ordered.sort()
     return hashes.is_in(pl.Series(ordered[1:][ordered[1:] == ordered[:-1]]).implode())
 
 

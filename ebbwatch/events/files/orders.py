@@ -9,6 +9,7 @@ import polars as pl
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.columns import MAX_AMOUNT
 from ebbwatch.events.decoding import BAD_AMOUNT
+from ebbwatch.events.files.chunks import side_by_side
 from ebbwatch.events.files.columns import checked_fields, expect
 from ebbwatch.events.files.exports import CANCELLED, SIGNS, UNPAID, Export, recognise
 from ebbwatch.events.files.formats import open_sheets
@@ -56,7 +57,7 @@ def _open(source: Source, options: ReadOptions) -> Iterator[_OrderRows]:
 
 def _convert(rows: _OrderRows) -> pl.DataFrame:
     columns = rows.columns
-    frame = pl.DataFrame({"timestamp": rows.event_times(), "customer_id": _customers(rows)})
+    frame = side_by_side([rows.event_times().alias("timestamp"), _customers(rows).alias("customer_id")])
     amounts, priced_lines = _amounts(rows)
     frame = frame.with_columns(amount=amounts)
     for field in ("order_id", "refund_id", "currency"):
@@ -72,7 +73,7 @@ def _convert(rows: _OrderRows) -> pl.DataFrame:
         order = frame["order_id"]
         rows.ignore(amounts.is_null() & order.is_in(order.filter(amounts.is_not_null()).implode()) & itemised)
     rows.require(frame["amount"], "amount")
-    rows.reject(amounts.abs() > MAX_AMOUNT, BAD_AMOUNT)
+    rows.reject((amounts > MAX_AMOUNT) | (amounts < -MAX_AMOUNT), BAD_AMOUNT)
     if product := next(iter(columns.candidates("product")), None):
         frame = frame.with_columns(product=rows.sheet.frame[product].hash())
 

@@ -6,16 +6,18 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 import msgspec
+import numpy as np
 import polars as pl
 
 from ebbwatch.errors import EbbwatchError
+from ebbwatch.events.files.chunks import MANY_ROWS, in_threads, side_by_side
 from ebbwatch.events.files.columns import Columns
 from ebbwatch.events.files.formats.sheet import Sheet
 from ebbwatch.events.files.loaded import FILE, LINE, Loaded, Reject, report
 from ebbwatch.events.files.names import UNITS, UTC_UNITS, Vocabulary, name_and_unit, plain
 from ebbwatch.events.files.options import ReadOptions
 from ebbwatch.events.files.values.cells import AmbiguousError, each_distinct, each_run, unread
-from ebbwatch.events.files.values.dates import parse_clock, parse_dates
+from ebbwatch.events.files.values.dates import are_many_iso, parse_clock, parse_dates
 from ebbwatch.events.files.values.ids import ROUNDED, parse_ids
 from ebbwatch.events.files.values.numbers import SIGNS, parse_numbers
 from ebbwatch.events.files.values.zones import to_utc
@@ -81,7 +83,8 @@ class Rows:
     def times(self, header: str, hour: str | None = None, sensors: pl.Series | None = None) -> pl.Series:
         """`hour` is a column that may hold the time of day, and `sensors` tell a repeated hour's passes apart."""
         with self.settling(header):
-            wall, utc = each_run(self.cells(header), self._parse_dates)
+            cells = self.cells(header)
+            wall, utc = self._parse_dates(cells) if are_many_iso(cells) else each_run(cells, self._parse_dates)
         if hour and wall.count() and (wall % DAY == 0).all():
             self.columns.used["hour"] = hour
             clock = parse_clock(self.cells(hour))
@@ -149,7 +152,7 @@ class Rows:
             self._stop(max(failed, 1) if not out.all() else total, total)
         sheet.broken += self._rejects()
         sheet.broken.sort(key=lambda reject: int(reject.origin.rpartition(" ")[2]))
-        frame = pl.DataFrame([*frame, sheet.lines.alias(LINE)])  # with_columns would copy the rest into one chunk
+        frame = side_by_side([*frame, sheet.lines.alias(LINE)])
         return frame.filter(~out) if out.any() else frame
 
     def _parse_dates(self, cells: pl.Series) -> pl.DataFrame:
@@ -202,7 +205,7 @@ def load(
     described: dict[str, list[str]] = {}
     for file, rows in enumerate(sheets):
         frame = convert(rows)
-        frames.append(pl.DataFrame([*frame, pl.repeat(file, len(frame), dtype=pl.UInt32, eager=True).alias(FILE)]))
+        frames.append(frame.with_columns(pl.lit(file, pl.UInt32).alias(FILE)))
         places.append(rows.sheet.place)
         rejects += rows.sheet.broken
         described.setdefault(rows.describe(), []).append(rows.sheet.name)
@@ -216,4 +219,16 @@ def load(
 
 
 def by_time(frame: pl.DataFrame, column: str = "timestamp") -> pl.DataFrame:
-    return frame if frame[column].is_sorted() else frame.sort(column, maintain_order=True)
+    """Rows of one time keep their order."""
+    if frame[column].is_sorted():
+        return frame
+    times, row_bits = frame[column].to_physical().to_numpy(), len(frame).bit_length()
+    if len(frame) < MANY_ROWS or int(np.ptp(times)).bit_length() + row_bits > 63:
+        return frame.sort(column, maintain_order=True)
+    # NumPy sorts bare numbers several times faster than anything sorts rows, so each time carries its row.
+    keys = times - times.min()
+    keys <<= row_bits
+    keys |= np.arange(len(frame), dtype=np.uint32)
+    keys.sort()
+    rows = pl.Series(keys.astype(np.uint32) & np.uint32(2**row_bits - 1))
+    return pl.DataFrame(in_threads(lambda cells: cells.rechunk().gather(rows), frame.get_columns()))

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import polars as pl
 
 from ebbwatch.errors import EbbwatchError
+from ebbwatch.events.files.chunks import in_threads, shares
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -70,8 +71,23 @@ def _read_path(path: Path) -> bytes:
     with path.open("rb") as file:
         if not path.is_file():  # a pipe, whose size is unknown
             return _read_all(file, str(path), MAX_BYTES)
-        _check_size(str(path), path.stat().st_size, MAX_BYTES)
-        return file.read()
+        size = path.stat().st_size
+        _check_size(str(path), size, MAX_BYTES)
+        return _read_in_threads(path, size) if size > _CHUNK_BYTES else file.read()
+
+
+def _read_in_threads(path: Path, size: int) -> bytes:
+    """Most of the time goes on touching fresh memory, which cores can share."""
+    content = io.BytesIO(bytes(size))  # the one way to fill bytes in place
+
+    def fill(share: slice) -> None:
+        with path.open("rb") as file, content.getbuffer()[share] as part:
+            file.seek(share.start)
+            if file.readinto(part) < len(part):
+                raise damaged(str(path))
+
+    in_threads(fill, shares(size))
+    return content.getvalue()
 
 
 def _read_all(file: Any, name: str, limit: int) -> bytes:

@@ -9,6 +9,7 @@ from operator import attrgetter
 import numpy as np
 import polars as pl
 
+from ebbwatch.events.files.chunks import in_threads
 from ebbwatch.events.files.formats import aligned
 from ebbwatch.events.files.formats.header import HEAD_ROWS, Expected, find_header
 from ebbwatch.events.files.formats.ragged import mend
@@ -106,9 +107,15 @@ def _number_columns(headers: list[str], sample: list[list[str]], expected: Expec
     }
 
 
-def _read(text: bytes, separator: str, skipped: int, schema: _Schema) -> pl.DataFrame:
+def _read(text: bytes, separator: str, skipped: int, schema: _Schema, quoted: bool = True) -> pl.DataFrame:
     return pl.read_csv(
-        text, separator=separator, has_header=False, skip_lines=skipped, schema=schema, raise_if_empty=False
+        text,
+        separator=separator,
+        has_header=False,
+        skip_lines=skipped,
+        schema=schema,
+        raise_if_empty=False,
+        quote_char='"' if quoted else None,
     )
 
 
@@ -125,7 +132,7 @@ def _read_regular(text: bytes, separator: str, skipped: int, typed: _Schema, as_
         return None
     for schema in (typed, as_text) if typed != as_text else (typed,):
         with suppress(pl.exceptions.PolarsError):
-            frame = _read(text, separator, skipped, schema)
+            frame = _read(text, separator, skipped, schema, quoted)
             frame = frame.head(len(frame) - max(0, text.count(b"\n", end) - 1))
             if lines and lines != len(frame):
                 return None
@@ -142,5 +149,6 @@ def _texts(frame: pl.DataFrame, quoted: bool) -> list[pl.Series]:
 
 def _count(text: bytes, character: str, start: int, end: int) -> int:
     """Three times as fast as bytes.count."""
-    data, step = np.frombuffer(text, np.uint8)[start:end], 2**18
-    return sum(int(np.count_nonzero(data[at : at + step] == ord(character))) for at in range(0, len(data), step))
+    data, step = np.frombuffer(text, np.uint8)[start:end], 2**20
+    blocks = [data[at : at + step] for at in range(0, len(data), step)]
+    return sum(in_threads(lambda block: int(np.count_nonzero(block == ord(character))), blocks))

@@ -5,6 +5,8 @@ from typing import Literal
 
 import polars as pl
 
+from ebbwatch.events.files.chunks import MANY_ROWS
+from ebbwatch.events.files.values import scans
 from ebbwatch.events.files.values.cells import AmbiguousError, each_distinct
 from ebbwatch.events.times import DAY, HOUR, LARGEST_EPOCH_SECONDS, MINUTE, SECOND
 
@@ -51,14 +53,32 @@ def parse_dates(cells: pl.Series, order: DateOrder | None) -> tuple[pl.DataFrame
     cells = cells.cast(pl.String)
     # Most columns have one spelling, which the first cell shows.
     usual = _format(cells[0] or "") or _format(cells[len(cells) // 2] or "")
-    if not usual or "%1" in usual:
+    if are_many_iso(cells):
+        times = _from_iso(cells)
+    elif usual and "%1" not in usual:
+        times = _with_format(cells, usual)
+    else:
         return _from_any(cells, order)
-    times = _with_format(cells, usual)
     if times["wall"].count() + times["utc"].count() == cells.count():
         return times, order
     rest = (times["wall"].is_null() & times["utc"].is_null() & cells.is_not_null()).arg_true()
     others, order = _from_any(cells[rest], order)
     return pl.DataFrame([column.scatter(rest, others[column.name]) for column in times]), order
+
+
+def are_many_iso(cells: pl.Series) -> bool:
+    """Whether a column is long and seems to be ISO 8601, which a compiled pass reads faster than repeats are found."""
+    if len(cells) < MANY_ROWS or cells.dtype != pl.String:
+        return False
+    return bool(scans.iso_times(cells[[0, len(cells) // 2]])[1].any())
+
+
+def _from_iso(cells: pl.Series) -> pl.DataFrame:
+    times, kinds = scans.iso_times(cells)
+    if kinds.min() == kinds.max() != scans.UNREAD:
+        return _columns(pl.Series(times), placed=kinds[0] == scans.UTC)
+    time, kind = pl.Series(times), pl.Series(kinds)
+    return pl.select(wall=pl.when(kind == scans.WALL).then(time), utc=pl.when(kind == scans.UTC).then(time))
 
 
 def _from_any(cells: pl.Series, order: DateOrder | None) -> tuple[pl.DataFrame, DateOrder | None]:
