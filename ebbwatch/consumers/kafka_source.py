@@ -29,7 +29,8 @@ CONSUMER_CONFIG = {
     "enable.partition.eof": True,
     "fetch.wait.max.ms": 100,
     "fetch.queue.backoff.ms": 10,  # the default pauses for a second whenever the local queue fills
-    "queued.min.messages": 3 * BATCH_MESSAGES,
+    "queued.min.messages": BATCH_MESSAGES,
+    "fetch.max.bytes": 4 << 20,  # compressed. The default's 50 MB become most of a gigabyte in the client.
 }
 
 FORBIDDEN = (KafkaError.GROUP_AUTHORIZATION_FAILED, KafkaError.TOPIC_AUTHORIZATION_FAILED)

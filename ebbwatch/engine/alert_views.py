@@ -24,6 +24,7 @@ class AlertViews:
         self._alerts: dict[str, tuple[Alert, str]] = {}
         self._marks: dict[str, tuple[float, dict[str, Any]]] = {}
         self._removed: list[str] = []
+        self._marked: set[str] | None = None  # all that may have a stored mark, so that the rest need no look-up
 
     def add(self, alert: Alert, encoded: bytes) -> None:
         self._alerts[alert.id] = alert, encoded.decode()
@@ -33,6 +34,7 @@ class AlertViews:
 
     def mark(self, alert_id: str, time_ms: int, details: dict[str, Any]) -> None:
         self._marks[alert_id] = time_ms, self._mark_of(alert_id) | details
+        self._known_marks().add(alert_id)
 
     def erase(self, entity: str) -> None:
         stored = self._store.view(self._shard, ALERTS) | self._store.view(self._shard, OPEN_ALERTS)
@@ -61,7 +63,14 @@ class AlertViews:
     def _mark_of(self, alert_id: str) -> dict[str, Any]:
         if alert_id in self._marks:
             return self._marks[alert_id][1]
+        if alert_id not in self._known_marks():
+            return {}
         return msgspec.json.decode(self._store.lookup(self._shard, MARKS, alert_id) or "{}", type=dict[str, Any])
+
+    def _known_marks(self) -> set[str]:
+        if self._marked is None:
+            self._marked = set(self._store.view(self._shard, MARKS))
+        return self._marked
 
 
 def _ranked(view: str, alerts: list[tuple[Alert, str]], removed: list[str], keep: int) -> ViewChange:

@@ -26,26 +26,23 @@ class Saving:
         self._added: list[tuple[Commit, list[Alert], list[int]]] = []
         self._waiting: list[Commit] = []
         self._waiting_bytes = 0
-        self._under_way: Future[list[bool]] | None = None
-        self._accepted: list[bool] = []
+        self._sent: list[Future[list[bool]]] = []
 
     def add(self, commit: Commit, alerts: list[Alert], arrivals_ms: list[int]) -> None:
         self._added.append((commit, alerts, arrivals_ms))
         self._waiting.append(commit)
         rows = sum(len(change.keys) for change in commit.views)
         self._waiting_bytes += sum(map(len, commit.changes)) + rows * _VIEW_ROW_BYTES
-        is_free = self._under_way is None or self._under_way.done()
-        if self._store.is_server and self._waiting_bytes >= EARLY_BYTES and is_free:
-            self._wait()
-            self._under_way = self._thread.submit(self._store.commit, self._waiting)
+        if self._store.is_server and self._waiting_bytes >= EARLY_BYTES:
+            self._sent.append(self._thread.submit(self._send, self._waiting, self._sent[-1:]))
             self._waiting, self._waiting_bytes = [], 0
 
     def finish(self) -> Committed:
-        self._wait()
+        accepted = [answer for sent in self._sent for answer in sent.result()]
         if self._waiting:
-            self._accepted += self._store.commit(self._waiting)
+            accepted += self._store.commit(self._waiting)
         result = Committed()
-        for (commit, alerts, arrivals_ms), is_accepted in zip(self._added, self._accepted, strict=True):
+        for (commit, alerts, arrivals_ms), is_accepted in zip(self._added, accepted, strict=True):
             if is_accepted:
                 result.commits.append(commit)
                 result.alerts += alerts
@@ -54,7 +51,7 @@ class Saving:
                 result.fenced.append(commit.shard.partition)
         return result
 
-    def _wait(self) -> None:
-        if self._under_way:
-            self._accepted += self._under_way.result()
-            self._under_way = None
+    def _send(self, commits: list[Commit], before: list[Future[list[bool]]]) -> list[bool]:
+        for sent in before:
+            sent.result()  # after one failure the rest fail at once, and do not each wait for a server that is away
+        return self._store.commit(commits)

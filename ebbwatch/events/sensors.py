@@ -25,6 +25,7 @@ class SensorMap:
 
     def __init__(self, sensors: Iterable[Sensor] = ()) -> None:
         self.sensors = sorted(sensors, key=lambda sensor: (sensor.road, sensor.position_m, sensor.sensor_id))
+        self._partitions: dict[int, Ints] = {}  # of each sensor's road, by the number of partitions
 
     def __len__(self) -> int:
         return len(self.sensors)
@@ -35,11 +36,14 @@ class SensorMap:
 
     def partitions(self, sensor_ids: Texts, count: int) -> Ints:
         """Readings are keyed by road, so that neighbours meet; a sensor that is not on the map is its own key."""
-        partitions = sensor_ids.partitions(count)
-        if self.sensors:
-            places = self.find(sensor_ids)
-            mapped = np.flatnonzero(places != ABSENT)
-            partitions[mapped] = self._roads[places[mapped]].partitions(count)
+        if not self.sensors:
+            return sensor_ids.partitions(count)
+        if count not in self._partitions:
+            self._partitions[count] = Texts.of([sensor.road for sensor in self.sensors]).partitions(count)
+        places = self.find(sensor_ids)
+        partitions: Ints = self._partitions[count][places]
+        if len(unmapped := np.flatnonzero(places == ABSENT)):
+            partitions[unmapped] = sensor_ids[unmapped].partitions(count)
         return partitions
 
     def keys(self, sensor_ids: Texts) -> list[str]:
@@ -50,7 +54,3 @@ class SensorMap:
     @cached_property
     def _index(self) -> Index:
         return Index(Texts.of([sensor.sensor_id for sensor in self.sensors]))
-
-    @cached_property
-    def _roads(self) -> Texts:
-        return Texts.of([sensor.road for sensor in self.sensors])

@@ -94,7 +94,7 @@ def _fingerprints(data: Bytes, starts: Ints, ends: Ints, out: Ints) -> Ints:
     for row in range(len(starts)):
         mixed: Any = np.uint64(0xCBF29CE484222325)  # FNV-1a, then a finaliser so that every bit is usable
         for at in range(starts[row], ends[row]):
-            mixed = (mixed ^ np.uint64(data[at])) * np.uint64(0x100000001B3)
+            mixed = (mixed ^ np.uint64(data[np.uint64(at)])) * np.uint64(0x100000001B3)
         mixed = (mixed ^ (mixed >> np.uint64(33))) * np.uint64(0xFF51AFD7ED558CCD)
         out[row] = np.int64(mixed ^ (mixed >> np.uint64(33))) if ends[row] > starts[row] else 0
     return out

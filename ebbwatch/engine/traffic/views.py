@@ -8,7 +8,7 @@ import numpy as np
 
 from ebbwatch.compiled import Bools, Ints
 from ebbwatch.engine.traffic.memory import Memory
-from ebbwatch.engine.traffic.wording import values
+from ebbwatch.engine.traffic.wording import values, values_of_each
 from ebbwatch.events.times import NO_TIME, to_datetime
 from ebbwatch.models.traffic import episodes, recent
 from ebbwatch.models.traffic.pages import rows_of
@@ -128,7 +128,7 @@ class SensorViews:
         columns = zip(
             memory.ids.ids[rows].to_list(),
             *(column.tolist() for column in (*plain, sensors[["last", "mute_from", "mute_until"]])),
-            *(latest["observed"], latest["expected"]),
+            *(values_of_each(latest["observed"]), values_of_each(latest["expected"])),
             strict=True,
         )
         built = []
@@ -140,8 +140,8 @@ class SensorViews:
                     HEALTH[state],
                     _WHY.get(cause, _WHY[Status.SILENT]) if HEALTH[state] in ("faulty", "silent") else None,
                     to_datetime(last) if last > 0 else None,
-                    values(observed),
-                    values(expected),
+                    observed,
+                    expected,
                     score,
                     [name for name, holds in zip(("incident", "anomaly"), is_open, strict=False) if holds],
                     to_datetime(start) if start < end else None,

@@ -26,8 +26,14 @@ Told = tuple[str, dict[str, Any]]  # a summary and its evidence
 
 def values(channels: Floats) -> dict[str, float]:
     """The measures that are present, by name."""
-    pairs = zip(MEASURES, channels.tolist(), strict=False)
-    return {name: round(value, 1) for name, value in pairs if math.isfinite(value)}
+    return values_of_each(channels[None])[0]
+
+
+def values_of_each(rows: Floats) -> list[dict[str, float]]:
+    return [
+        {name: value for name, value in zip(MEASURES, row, strict=False) if math.isfinite(value)}
+        for row in rows.astype(float).round(1).tolist()
+    ]
 
 
 def duration(span_ms: float) -> str:
