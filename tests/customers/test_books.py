@@ -10,6 +10,7 @@ import pytest
 from ebbwatch.engine.processor import Setup
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.times import to_datetime, to_ms
+from ebbwatch.offline.customers import scoring
 from ebbwatch.offline.customers.scoring import score
 from tests.customers.support import Till, at, frame, in_order, order, weekly
 
@@ -233,3 +234,13 @@ def test_a_customer_whose_only_order_was_rejected_is_no_customer(model):
     till.control("erase", "c49", details={"key": "0123"})
     assert sum(till.processor.gauges(at(1_000))["segment_customers"].values()) == 1
     assert list(till.view) == till.rows()["customer_id"].to_list() == ["ann"]
+
+
+def test_scores_and_counts_do_not_depend_on_how_customers_are_grouped(shop, model, monkeypatch):
+    orders = pl.concat([shop.orders, shop.orders[:50], shop.orders[:3].with_columns(timestamp=None)])
+    whole = score(orders, model, reasons=True)
+    monkeypatch.setattr(scoring, "GROUP_ORDERS", 500)
+    grouped = score(orders, model, reasons=True)
+    assert grouped.customers.equals(whole.customers)
+    assert grouped.counts == whole.counts
+    assert sum(grouped.counts.values()) == len(orders)

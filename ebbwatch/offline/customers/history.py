@@ -11,7 +11,7 @@ import polars as pl
 
 from ebbwatch.compiled import Ints, Rows
 from ebbwatch.engine.orders.books import Books
-from ebbwatch.engine.replay import closing_time
+from ebbwatch.engine.replay import by_partition, closing_time
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.columns import Orders
 from ebbwatch.events.files import ReadOptions, Source, read_orders
@@ -63,6 +63,13 @@ class Log:
                 f"No order is before {instant:%Y-%m-%d}. Give a date after the first, {first:%Y-%m-%d}."
             )
         return replace(self, frame=frame, end_ms=cutoff_ms)
+
+    def groups(self, size: int) -> list[Ints]:
+        """Row numbers in groups of about `size`, with all of a customer's orders in one. Guests go anywhere."""
+        count = -(-len(self.frame) // size)
+        customer = pl.col("customer_id")
+        group = pl.when(customer != "").then((customer.hash() % count).cast(pl.Int16)).otherwise(-1)
+        return [rows for _, rows in by_partition(self.frame.select(group).to_series().to_numpy(), count)]
 
 
 class History:

@@ -1,6 +1,7 @@
 """`customers score`: a row for each customer in a file. `export` builds the same rows from a store."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from ebbwatch.events.alerts import Alert
 from ebbwatch.events.columns import Orders
 from ebbwatch.events.files import ReadOptions, Source
 from ebbwatch.events.times import NO_TIME, to_datetime
+from ebbwatch.models.customers.money import Money
 from ebbwatch.models.customers.profiles import WINDOW_DAYS
 from ebbwatch.models.customers.scorer import Scorer, Scores
 from ebbwatch.models.customers.segments import ACTIONS, SEGMENTS, silent_days
@@ -26,6 +28,7 @@ from ebbwatch.offline.customers.history import History, Log, Moment
 
 log = logging.getLogger(__name__)
 
+GROUP_ORDERS = 131_072  # booked together, in a ledger of their own on one core
 CHUNK_CUSTOMERS = 8_192  # scored together, so that their features stay in the processor's cache
 _WHOLE_SCORES = ("r_score", "f_score", "m_score", "segment", "cluster")
 
@@ -57,24 +60,40 @@ def score(
     """
     model = model if model is None or isinstance(model, Model) else Model.load(model, "orders")
     choices = chosen(timezone=timezone, currency=currency, rates=rates)
-    history = History(Log.read(orders, Setup(model, choices).site, options).before(as_of))
+    known = Log.read(orders, Setup(model, choices).site, options).before(as_of)
     if model is None:
         from ebbwatch.offline.customers.training import fit  # scikit-learn and XGBoost are slow to import
 
-        model = fit(history)
-    elif as_of is not None and (span := model.manifest.span) and span[1] > to_datetime(history.end_ms):
+        model = fit(History(known))
+    elif as_of is not None and (span := model.manifest.span) and span[1] > to_datetime(known.end_ms):
         log.warning(
             "The model learned from orders up to %s, after --as-of. To judge the scores, leave --model out.",
             span[1].date(),
         )
     scorer = model.parsed(Scorer.of)
-    scorer.check_currency(history.money)
-    table = customer_rows(history.books, scorer, history.end_ms, reasons)
+    scorer.check_currency(Money.of(known.site))
+    table, counts = _score_all(known, scorer, reasons)
     raised = []
     if alerts:
-        events = Orders.of_frame(history.log.frame)
-        raised = replay(OrdersProcessor, Setup(model, choices), events, partitions, history.end_ms).alerts
-    return Scored(ranked(table), history.counts, model, raised)
+        events = Orders.of_frame(known.frame)
+        raised = replay(OrdersProcessor, Setup(model, choices), events, partitions, known.end_ms).alerts
+    return Scored(ranked(table), counts, model, raised)
+
+
+def _score_all(orders: Log, scorer: Scorer, reasons: bool) -> tuple[pl.DataFrame, dict[str, int]]:
+    """A customer's scores depend on their own orders alone, so groups of customers can be scored side by side."""
+    frame = orders.frame.rechunk()  # picking rows out of many chunks takes three times as long
+
+    def score_group(rows: Ints) -> tuple[pl.DataFrame, dict[str, int]]:
+        history = History(Log(frame[rows], orders.site, orders.end_ms))
+        return customer_rows(history.books, scorer, orders.end_ms, reasons), history.counts
+
+    with ThreadPoolExecutor(pl.thread_pool_size()) as pool:
+        tables, tallies = zip(*pool.map(score_group, orders.groups(GROUP_ORDERS)), strict=True)
+    counts = {outcome: sum(tally[outcome] for tally in tallies) for outcome in tallies[0]}
+    counts["duplicate"] += orders.duplicates
+    counts["rejected"] += orders.rejected
+    return pl.concat(tables), counts
 
 
 def customer_rows(
