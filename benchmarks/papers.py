@@ -17,8 +17,9 @@ from xgboost import XGBClassifier
 from ebbwatch.cli.output import print_table
 from ebbwatch.events.files import read_readings, read_table
 from ebbwatch.offline.estimators import Stack, resample
+from ebbwatch.offline.estimators.folds import stratified_folds
 from ebbwatch.offline.estimators.resampling import standardiser
-from ebbwatch.offline.estimators.stack import fit_adaboost, stratified_folds
+from ebbwatch.offline.estimators.stack import fit_adaboost
 from ebbwatch.offline.tables.columns import fit_encoder
 from ebbwatch.offline.tables.compare import compare_table
 from ebbwatch.offline.tables.labelled import read_labelled

@@ -6,9 +6,11 @@ import pytest
 
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.offline.tables.columns import fit_encoder
+from ebbwatch.offline.tables.compare import compare_table
 from ebbwatch.offline.tables.labelled import read_labelled
 from ebbwatch.offline.tables.metrics import auc
 from ebbwatch.offline.tables.screening import screen
+from ebbwatch.offline.tables.train import train_table
 
 ROWS = 900
 
@@ -82,3 +84,59 @@ def test_copies_under_different_ids_share_a_fold(subscribers):
     copied = pl.concat([subscribers] * 2).with_columns(id=pl.int_range(2 * ROWS))
     for train, test in read_labelled(copied, "churned").folds(3, 0):
         assert not set(train % ROWS) & set(test % ROWS)
+
+
+def snapshots(header="customer_id", customers=150, months=12):
+    """Each customer's outcome is chance, so only a model that has met them can tell it."""
+    random = np.random.default_rng(0)
+    customer = np.tile(np.arange(customers), months)
+    fixed = {name: random.random(customers)[customer] for name in ("income", "distance")}
+    outcome = (random.random(customers) < 0.4)[customer]
+    return pl.DataFrame({header: customer, **fixed, "usage": random.random(len(customer)), "churned": outcome})
+
+
+def splits_an_owner(frame, owner, **more):
+    folds = read_labelled(frame, "churned", **more).folds(5, 0)
+    return any(set(frame[owner][train]) & set(frame[owner][test]) for train, test in folds)
+
+
+def test_a_customers_other_rows_do_not_flatter_the_figures():
+    how = {"folds": 3, "drop": ["customer_id"]}
+    trained = train_table(snapshots(), "churned", algorithm="random-tree", **how)
+    compared = compare_table(snapshots(), "churned", algorithms=["random-tree"], resamplers=["none"], **how)
+    assert trained.manifest.metrics["auc"] < 0.62
+    assert compared.results[0].metrics.auc < 0.62
+
+
+@pytest.mark.parametrize("header", ["customer_id", "id", "CLIENTNUM", "Email", "loan_id"])
+def test_an_owners_rows_share_a_fold_and_the_id_is_not_learned(header):
+    frame = snapshots(header).with_columns(pl.format("c{}", header).alias(header))
+    assert not splits_an_owner(frame, header)
+    assert left_out(frame) == {header: "it identifies rows"}
+    assert splits_an_owner(frame, header, keep=[header])
+
+
+def test_a_store_is_no_owner():
+    frame = snapshots("store_id", customers=20, months=60)
+    assert read_labelled(frame, "churned").owners == []
+
+
+def test_customers_who_leave_in_their_last_month_are_dealt_evenly():
+    frame = snapshots().with_columns(churned=(pl.col("customer_id") < 4) & (pl.int_range(pl.len()) >= 1500))
+    data = read_labelled(frame, "churned")
+    assert not splits_an_owner(frame, "customer_id")
+    assert [data.labels[test].sum() for _, test in data.folds(5, 0)] == [2, 2, 2, 2]
+
+
+@pytest.mark.parametrize("nobody", [None, -1])
+def test_rows_of_nobody_are_no_group(nobody):
+    frame = snapshots().with_columns(
+        customer_id=pl.when(pl.col("customer_id") < 70).then("customer_id").otherwise(nobody)
+    )
+    assert np.bincount(read_labelled(frame, "churned").groups).max() == 12
+
+
+def test_an_id_that_links_everyone_gives_way_to_the_customers(caplog):
+    frame = snapshots().select(pl.Series("item_id", np.random.default_rng(1).integers(200, size=1800)), pl.all())
+    assert not splits_an_owner(frame, "customer_id")
+    assert "'item_id' links too many rows" in caplog.text

@@ -8,8 +8,8 @@ from ebbwatch.compiled import Floats, Ints
 from ebbwatch.models.predictors import Predictor
 from ebbwatch.models.trees import LEAF, Tree
 from ebbwatch.offline.estimators.base import Classifier
+from ebbwatch.offline.estimators.folds import stratified_folds
 from ebbwatch.offline.estimators.growing import Grower, leaves
-from ebbwatch.offline.estimators.stack import stratified_folds
 from ebbwatch.offline.export import forest
 
 

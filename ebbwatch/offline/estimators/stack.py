@@ -10,6 +10,7 @@ from xgboost import XGBClassifier
 from ebbwatch.compiled import Floats, Ints
 from ebbwatch.models.predictors import Predictor, Prepared, Stacked
 from ebbwatch.offline.estimators.base import Classifier
+from ebbwatch.offline.estimators.folds import Folds, stratified_folds
 from ebbwatch.offline.estimators.resampling import resample, standardiser
 from ebbwatch.offline.export import to_predictor
 
@@ -60,7 +61,7 @@ class Stack(Classifier):
         ).fit(np.concatenate(votes), np.concatenate(truths))
         return Prepared.of(scaler, Stacked.of(bases, to_predictor(meta)))
 
-    def _folds(self, labels: Ints, seed: int) -> list[tuple[Ints, Ints]]:
+    def _folds(self, labels: Ints, seed: int) -> Folds:
         if not self.time_ordered:
             return stratified_folds(labels, self.folds, seed)
         # Cut where the rarest class divides evenly, so that every block has some of it.
@@ -86,11 +87,3 @@ def fit_adaboost(features: Floats, labels: Ints, rounds: int, seed: int, depth: 
         )
     except ValueError:  # AdaBoost refuses to start from a tree that is no better than chance
         return stump.set_params(random_state=seed).fit(features, labels)
-
-
-def stratified_folds(labels: Ints, count: int, seed: int) -> list[tuple[Ints, Ints]]:
-    """Training and test rows for each fold. Unlike scikit-learn's, it takes classes with fewer rows than folds."""
-    shuffled = np.random.default_rng(seed).permutation(len(labels))
-    fold = np.empty(len(labels), np.int64)
-    fold[shuffled[np.argsort(labels[shuffled], kind="stable")]] = np.arange(len(labels)) % count
-    return [(np.flatnonzero(fold != number), np.flatnonzero(fold == number)) for number in range(count)]

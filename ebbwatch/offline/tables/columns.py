@@ -10,13 +10,14 @@ from ebbwatch.errors import EbbwatchError
 from ebbwatch.models.tables.cells import category_key, to_days
 from ebbwatch.models.tables.encoder import Column, Encoder
 from ebbwatch.offline.estimators import Binner
-from ebbwatch.offline.estimators.stack import stratified_folds
+from ebbwatch.offline.estimators.folds import Folds
 from ebbwatch.offline.tables.labelled import Labelled
 
 MAX_CATEGORIES = 20_000
 MAX_INDICATORS = 24  # categories of a column that get a feature each; a column with more gets outcome rates too
 PRIOR_ROWS = 10  # pulls a small category's rate towards the overall one
 SAMPLED_CELLS = 500
+RATE_FOLDS = 5
 
 Groupings = Mapping[str, Sequence[Sequence[str]]]  # by column: edges, categories that belong together, or ["auto"]
 
@@ -56,7 +57,8 @@ def fit_encoder(data: Labelled, columns: list[Column], groupings: Groupings, see
         parts += [np.isin(np.arange(size + 1), _members(column, group))[:, None] for group in groups]
         if size > MAX_INDICATORS:
             parts.append(class_rates(codes, data.labels, size, classes)[:, int(classes == 2) :])
-            held_out_rates[place] = held_out_class_rates(codes, data.labels, size, seed)[:, int(classes == 2) :]
+            folds = data.folds(RATE_FOLDS, seed)
+            held_out_rates[place] = held_out_class_rates(codes, data.labels, size, folds)[:, int(classes == 2) :]
         lookups[str(place)] = np.hstack(parts, dtype=np.float32)
 
     encoder = Encoder(columns, lookups)
@@ -74,10 +76,10 @@ def class_rates(codes: Ints, labels: Ints, size: int, classes: int) -> Floats:
     return np.asarray(smoothed / smoothed.sum(axis=1, keepdims=True))
 
 
-def held_out_class_rates(codes: Ints, labels: Ints, size: int, seed: int) -> Floats:
+def held_out_class_rates(codes: Ints, labels: Ints, size: int, folds: Folds) -> Floats:
     """[rows, classes]: the rates of each row's code, among rows in other folds."""
     rates = np.empty((len(codes), labels.max() + 1))
-    for train, test in stratified_folds(labels, 5, seed):
+    for train, test in folds:
         rates[test] = class_rates(codes[train], labels[train], size, rates.shape[1])[codes[test]]
     return rates
 

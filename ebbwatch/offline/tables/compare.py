@@ -73,7 +73,7 @@ def compare_table(
     algorithms = list(dict.fromkeys(choose("--algorithm", name, ALGORITHMS) for name in algorithms or ALGORITHMS))
     resamplers = list(dict.fromkeys(choose("--resample", name, RESAMPLERS) for name in resamplers or RESAMPLERS))
     named = [*hidden, *keep, *recipe.groupings]
-    data = read_labelled(source, target, positive=positive, tiers=tiers, named=named, options=options)
+    data = read_labelled(source, target, positive=positive, tiers=tiers, named=named, keep=keep, options=options)
     recipe = settled(recipe, data, positive is not None)
     if len(data) > COMPARED_ROWS:
         log.info("Comparing on a sample of %s of the %s rows.", f"{COMPARED_ROWS:,}", f"{len(data):,}")

@@ -16,7 +16,8 @@ from ebbwatch.events.files.loaded import counted
 from ebbwatch.models.tables.cells import category_key
 from ebbwatch.models.tables.encoder import Column
 from ebbwatch.models.tables.scorer import Label, Target
-from ebbwatch.offline.estimators.stack import stratified_folds
+from ebbwatch.offline.estimators.folds import Folds, stratified_folds
+from ebbwatch.offline.tables.related import groups_of_rows, owner_columns, twins_of
 from ebbwatch.offline.tables.required import require_columns
 
 log = logging.getLogger(__name__)
@@ -31,22 +32,35 @@ class Labelled:
     target: Target
     labels: Ints  # a place in `target.classes` for each row
     twins: Ints  # the same number for rows that are copies of each other
+    groups: Ints  # the same number for rows that must share a fold
+    owners: list[str]  # the columns that say whose each row is
     amounts: Floats | None = None  # the number that tiers were cut from
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, rows: Ints) -> Self:
-        amounts = None if self.amounts is None else self.amounts[rows]
-        return replace(self, frame=self.frame[rows], labels=self.labels[rows], twins=self.twins[rows], amounts=amounts)
+        columns = {name: getattr(self, name)[rows] for name in ("frame", "labels", "twins", "groups")}
+        return replace(self, amounts=None if self.amounts is None else self.amounts[rows], **columns)
 
-    def folds(self, count: int, seed: int) -> list[tuple[Ints, Ints]]:
-        """Stratified training and test rows. Copies of a row stay together, so that none is tested on its twin."""
-        _, first, group = np.unique(self.twins, return_index=True, return_inverse=True)
-        if np.bincount(self.labels[first], minlength=len(self.target.classes)).min() < count:
-            return stratified_folds(self.labels, count, seed)
-        tested = (np.isin(group, test) for _, test in stratified_folds(self.labels[first], count, seed))
-        return [(np.flatnonzero(~test), np.flatnonzero(test)) for test in tested]
+    def folds(self, count: int, seed: int) -> Folds:
+        """Stratified training and test rows. A group stays together, even if that leaves fewer folds than `count`."""
+        return self.grouped_folds(count, seed) or stratified_folds(self.labels, count, seed)
+
+    def grouped_folds(self, most: int, seed: int) -> Folds:
+        """Empty if the groups cannot be dealt so that even two folds each have every class."""
+        distinct, group = np.unique(self.groups, return_inverse=True)
+        if len(distinct) == len(self):
+            return stratified_folds(self.labels, most, seed)
+        # A group is dealt as its rarest class: a customer who left is one, for all the months in which they stayed.
+        sizes = np.bincount(self.labels)
+        rarity = np.full(len(distinct), len(sizes))
+        np.minimum.at(rarity, group, sizes.argsort().argsort()[self.labels])
+        for count in range(most, 1, -1):
+            tested = [np.isin(group, test) for _, test in stratified_folds(rarity, count, seed)]
+            if all(np.bincount(self.labels[test], minlength=len(sizes)).all() for test in tested):
+                return [(np.flatnonzero(~test), np.flatnonzero(test)) for test in tested]
+        return []
 
     def sample(self, size: int, seed: int) -> Ints:
         """About `size` rows in the table's proportions, but with up to 100 of each rare class."""
@@ -66,9 +80,10 @@ def read_labelled(
     positive: Label | None = None,
     tiers: Sequence[float] = (),
     named: Sequence[str] = (),
+    keep: Sequence[str] = (),
     options: ReadOptions | None = None,
 ) -> Labelled:
-    """`named` are the other columns that the user spoke of, which must exist."""
+    """`named` are the other columns that the user spoke of, which must exist. None in `keep` is taken for an id."""
     frame = read_table(source, options or ReadOptions(), wanted=[target, *named]).frame
     require_columns(frame, [target, *named], "Check the spelling")
     if frame[target].dtype.is_nested():
@@ -96,17 +111,12 @@ def read_labelled(
     if frame.width == 1:
         raise EbbwatchError(f"The table has no column but {target!r}. Give one with something to predict it from.")
     frame = frame.drop(target)
-    return Labelled(frame, chosen, np.searchsorted(common, labels), _twins(frame, labels), amounts)[rows]
-
-
-def _twins(frame: pl.DataFrame, labels: Ints) -> Ints:
-    """Rows that are equal but for an id are copies, unless few distinct rows are possible or their outcomes differ."""
-    named = [cells.name for cells in frame if not cells.dtype.is_float() and cells.hash().is_unique().all()]
-    frame = frame.drop(named) if len(named) < frame.width else frame
-    first = frame.hash_rows().to_frame("hash").with_row_index().select(pl.col("index").min().over("hash")).to_series()
-    twins, distinct = first.to_numpy(), first.n_unique()
-    outcomes_agree = (labels != labels[twins]).sum() <= (len(frame) - distinct) / 20
-    return twins if outcomes_agree and distinct >= max(100, len(frame) // 10) else np.arange(len(frame))
+    twins, owners = twins_of(frame, labels), owner_columns(frame, keep)
+    groups = groups_of_rows([frame[name] for name in owners], twins)
+    data = Labelled(frame, chosen, np.searchsorted(common, labels), twins, groups, owners, amounts)[rows]
+    if not data.grouped_folds(2, 0):
+        log.warning("A class has too few unrelated rows to test on new ones, so the figures will be too kind.")
+    return data
 
 
 def _classes(cells: pl.Series) -> tuple[list[Label], Ints]:

@@ -10,8 +10,9 @@ from ebbwatch.compiled import Floats, Ints
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.files.tables import is_id_header, names_rows
 from ebbwatch.models.tables.encoder import Column
+from ebbwatch.offline.estimators.folds import Folds
 from ebbwatch.offline.estimators.selection import binned
-from ebbwatch.offline.tables.columns import held_out_class_rates, type_column
+from ebbwatch.offline.tables.columns import RATE_FOLDS, held_out_class_rates, type_column
 from ebbwatch.offline.tables.labelled import Labelled
 from ebbwatch.offline.tables.metrics import auc, mean_auc
 
@@ -39,6 +40,9 @@ def screen(data: Labelled, drop: Collection[str] = (), keep: Collection[str] = (
     for cells in data.frame.drop(drop):
         if cells.dtype.is_nested() or cells.dtype in (pl.Binary, pl.Object, pl.Duration):
             result.left_out[cells.name] = "it holds neither numbers, dates nor text"
+            continue
+        if cells.name in data.owners:
+            result.left_out[cells.name] = IDENTIFIER
             continue
         column = type_column(cells, is_code=is_id_header(cells.name) and cells.name not in keep)
         if cells.name not in keep and (fault := _unfit(column, distinct[cells.name])):
@@ -86,7 +90,8 @@ def _unfit(column: Column, cells: pl.Series) -> str | None:
 def _leaks(data: Labelled, columns: list[Column], seed: int) -> tuple[dict[str, str], dict[str, float]]:
     """Why each leaking column leaks, and the AUC of every column alone. Names play no part."""
     values = {column.name: column.read_series(data.frame[column.name]) for column in columns}
-    strengths = {column.name: _auc_alone(column, values[column.name], data.labels, seed) for column in columns}
+    folds = data.folds(RATE_FOLDS, seed)
+    strengths = {column.name: _auc_alone(column, values[column.name], data.labels, folds) for column in columns}
     runner_up = max((alone for alone in strengths.values() if alone < LIKELY_AUC), default=1.0)
     limit = LIKELY_AUC if runner_up < ORDINARY_AUC else CERTAIN_AUC
     leaks = {}
@@ -101,9 +106,9 @@ def _leaks(data: Labelled, columns: list[Column], seed: int) -> tuple[dict[str, 
     return leaks, strengths
 
 
-def _auc_alone(column: Column, values: Floats, labels: Ints, seed: int) -> float:
+def _auc_alone(column: Column, values: Floats, labels: Ints, folds: Folds) -> float:
     groups = groups_of(column, values, bins=int(np.clip(len(values) // 10, 2, 64)))
-    by_group = mean_auc(labels, held_out_class_rates(groups, labels, int(groups.max()) + 1, seed))
+    by_group = mean_auc(labels, held_out_class_rates(groups, labels, int(groups.max()) + 1, folds))
     if column.kind == "category" or labels.max() > 1:
         return by_group
     by_order = auc(labels == 1, np.where(np.isnan(values), column.typical, values))  # sharper where a class is rare

@@ -62,7 +62,7 @@ def train_table(
     if model is not None:
         check_destination(model)
     named = [*drop, *keep, *recipe.groupings]
-    data = read_labelled(source, target, positive=positive, tiers=tiers, named=named, options=options)
+    data = read_labelled(source, target, positive=positive, tiers=tiers, named=named, keep=keep, options=options)
     recipe = settled(recipe, data, positive is not None)
 
     rarest = int(np.bincount(data.labels).min())
