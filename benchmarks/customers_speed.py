@@ -7,18 +7,10 @@ PYTHON is an interpreter that has lifetimes and pandas. Each side runs as a proc
 
 import argparse
 import json
-import resource
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
-from ebbwatch.events.times import to_ms
-from ebbwatch.offline.customers.training import train
-from ebbwatch.producers.simulated_shop import simulate_shop
-
-ORDERS_A_CUSTOMER = 9.7  # in a simulated year
+from benchmarks.commands import EBBWATCH, customers_model, timed, write_orders
 
 LIFETIMES = """
 import sys
@@ -40,33 +32,20 @@ rfm.to_csv(sys.argv[2])
 """
 
 
-def timed(*command):
-    def cpu_s():
-        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-
-    started, cpu_before = time.perf_counter(), cpu_s()
-    subprocess.run(list(map(str, command)), check=True, capture_output=True)
-    return {"wall_s": round(time.perf_counter() - started, 1), "cpu_s": round(cpu_s() - cpu_before, 1)}
-
-
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rows", type=int, default=5_000_000)
     parser.add_argument("--lifetimes", metavar="PYTHON")
-    arguments, start = parser.parse_args(), to_ms("2024-01-01")
-    with tempfile.TemporaryDirectory() as name:
-        small, large, out, model = (Path(name, file) for file in ("small.csv", "large.csv", "out.csv", "model"))
-        simulate_shop(start, 365).orders.write_csv(small)
-        train(small, model)
-        orders = simulate_shop(start, 365, customers=int(arguments.rows / ORDERS_A_CUSTOMER), seed=1).orders
-        orders.write_csv(large, datetime_format="%Y-%m-%d %H:%M:%S")
-        results = {"rows": len(orders)}
-        del orders
-        score = sys.executable, "-m", "ebbwatch", "customers", "score", "--model", model, "--out", out
-        timed(*score, small)  # so that every kernel is compiled
-        results |= {"ebbwatch, small file": timed(*score, small), "ebbwatch": timed(*score, large)}
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        out, orders = folder / "out.csv", write_orders(folder, arguments.rows)
+        score = *EBBWATCH, "customers", "score", "--model", customers_model(folder), "--out", out
+        timed(*score, orders)  # Numba compiles on first use, and some kernels serve only large files
+        results = {"ebbwatch": timed(*score, orders)._asdict()}
         if arguments.lifetimes:
-            results["lifetimes"] = timed(arguments.lifetimes, "-c", LIFETIMES, large, out)
+            timed(arguments.lifetimes, "-c", LIFETIMES, write_orders(folder, 1_000), out)  # Python's own compiling
+            results["lifetimes"] = timed(arguments.lifetimes, "-c", LIFETIMES, orders, out)._asdict()
     print(json.dumps(results))
 
 
