@@ -7,7 +7,6 @@ from base64 import b64decode
 from contextlib import suppress
 from typing import Any, Literal, Self
 from urllib.parse import urlsplit
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationError, field_validator, model_validator
 from pydantic_settings import (
@@ -19,6 +18,7 @@ from pydantic_settings import (
 )
 
 from ebbwatch.errors import EbbwatchError
+from ebbwatch.zones import check_timezone
 
 SITE_FIELDS = ("timezone", "holidays", "currency", "rates", "false_alerts_per_day")
 ALERT_KINDS = (
@@ -153,9 +153,10 @@ class Settings(BaseSettings):
     @classmethod
     def _known_timezone(cls, name: str | None) -> str | None:
         try:
-            return name and ZoneInfo(name).key
-        except (ZoneInfoNotFoundError, OSError, ValueError):
-            raise ValueError(f"{name!r} is not a time zone; use a name such as Europe/Berlin") from None
+            check_timezone(name)
+        except EbbwatchError as error:
+            raise ValueError(str(error)) from None
+        return name
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -8,8 +8,18 @@ import typer
 from typer import Argument, Option
 
 from ebbwatch.cli.files import order_flags
-from ebbwatch.cli.options import AsJson, ModelFolder, server_flags, shop_flags, stream_flags, with_flags
-from ebbwatch.cli.output import counts_line, note, print_json, print_table, progress_bar
+from ebbwatch.cli.options import (
+    AsJson,
+    ModelFolder,
+    NewModelFolder,
+    Out,
+    ReportFile,
+    server_flags,
+    shop_flags,
+    stream_flags,
+    with_flags,
+)
+from ebbwatch.cli.output import counts_line, note, print_json, print_table, progress_bar, spare_inputs, write_alerts
 
 if TYPE_CHECKING:
     import polars as pl
@@ -22,9 +32,7 @@ app = typer.Typer(help="RFM, churn, lifetime value and forecasts from orders.", 
 SHOWN_ORDERS = 50
 
 OrderFiles = Annotated[list[Path], Argument(metavar="ORDERS...", help="Files of orders, or - for standard input.")]
-Out = Annotated[Path | None, Option(metavar="F.csv", help="Write here: CSV, xlsx, Parquet or JSON Lines.")]
 Until = Annotated[str | None, Option(metavar="DATE", help="Use only the orders before this.")]
-ReportFile = Annotated[Path | None, Option(metavar="F.html", help="Write a report with charts.")]
 CustomerId = Annotated[str, Argument(metavar="ID")]
 Reasons = Annotated[bool, Option("--reasons", help="Add the top reasons for each churn probability.")]
 ChurnDays = Annotated[int, Option(metavar="N", help="Churn is no purchase in this many days.")]
@@ -36,7 +44,7 @@ Algorithm = Annotated[str, Option(metavar="NAME", help="auto, blend, linear, boo
 @with_flags(settings=shop_flags, options=order_flags)
 def train(
     orders: OrderFiles,
-    model: Annotated[Path, Option(metavar="DIR", help="The folder to write.")],
+    model: NewModelFolder,
     settings: "Settings",
     options: "ReadOptions",
     until: Until = None,
@@ -49,6 +57,7 @@ def train(
     """Fit churn, lifetime value and segments, and compare the candidates on later dates."""
     from ebbwatch.offline.customers import training
 
+    spare_inputs(orders, options.rejects)
     fitted = training.train(
         orders,
         model,
@@ -87,10 +96,9 @@ def score(
     as_json: AsJson = False,
 ) -> None:
     """Score every customer in the files, highest value at risk first. With no model, fit one on them."""
-    import msgspec
-
     from ebbwatch.offline.customers import scoring
 
+    spare_inputs(orders, out, alerts, options.rejects)
     scored = scoring.score(
         orders,
         model,
@@ -103,7 +111,7 @@ def score(
     )
     note(counts_line(scored.counts))
     if alerts:
-        alerts.write_bytes(msgspec.json.Encoder().encode_lines(scored.alerts))
+        write_alerts(scored.alerts, alerts)
     summary = {"customers": len(scored.customers), "events": scored.counts, "model": scored.model.id}
     _write(scored.customers, out, summary | ({"alerts": len(scored.alerts)} if alerts else {}) if as_json else None)
 
@@ -124,6 +132,7 @@ def backtest(
     """Train before a date and judge on what followed, beside the recency rule and buy-till-you-die."""
     from ebbwatch.offline.customers import backtesting
 
+    spare_inputs(orders, report, options.rejects)
     result = backtesting.backtest(
         orders,
         split=split,
@@ -160,6 +169,7 @@ def forecast(
     """Forecast revenue, in total and by segment, with 80% intervals."""
     from ebbwatch.offline.customers import forecasting
 
+    spare_inputs(orders, out, report, options.rejects)
     result = forecasting.forecast(orders, every=every, periods=periods, until=until, options=options, **_site(settings))
     note(" ".join(result.notes))
     _write(result.future, out, {"every": every, "methods": result.methods, "arima": result.arima} if as_json else None)
@@ -175,6 +185,7 @@ def load(orders: OrderFiles, settings: "Settings", options: "ReadOptions", as_js
     """Fill the store from history, with no alerts. Orders that also arrive live count once."""
     from ebbwatch.offline.customers import changes
 
+    spare_inputs(orders, options.rejects)
     with progress_bar("Loading orders") as bar:
         loaded = changes.load(settings, orders, options, bar)
     if as_json:

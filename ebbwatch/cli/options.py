@@ -17,6 +17,9 @@ Command = Callable[..., None]
 
 AsJson = Annotated[bool, Option("--json", help="Print the summary as JSON.")]
 ModelFolder = Annotated[Path | None, Option("--model", metavar="DIR", help="A folder that `train` wrote.")]
+NewModelFolder = Annotated[Path, Option("--model", metavar="DIR", help="The folder to write.")]
+Out = Annotated[Path | None, Option(metavar="F.csv", help="Write here: CSV, xlsx, Parquet or JSON Lines.")]
+ReportFile = Annotated[Path | None, Option(metavar="F.html", help="Write a report with charts.")]
 SensorsFile = Annotated[Path | None, Option("--sensors", metavar="FILE", help="Map: sensor_id, road, position_m.")]
 
 

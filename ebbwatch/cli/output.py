@@ -3,11 +3,14 @@
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from ebbwatch.errors import EbbwatchError
+from ebbwatch.progress import Progress
 
-class Progress(Protocol):
-    def __call__(self, done: float, total: float, /) -> None: ...
+if TYPE_CHECKING:
+    from ebbwatch.events.alerts import Alert
 
 
 def note(text: str) -> None:
@@ -18,6 +21,25 @@ def print_json(value: Any) -> None:
     import msgspec
 
     print(msgspec.json.encode(value).decode())
+
+
+def write_alerts(alerts: list["Alert"], path: Path | None) -> None:
+    """As JSON Lines; to standard output if there is no path."""
+    import msgspec
+
+    lines = msgspec.json.Encoder().encode_lines(alerts)
+    if path is None:
+        sys.stdout.buffer.write(lines)
+    else:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(lines)
+
+
+def spare_inputs(inputs: Sequence[Path | None], *outputs: Path | None) -> None:
+    """Refuse, before any work is done, to write a result over a file that the command reads."""
+    for output in outputs:
+        if output and output.is_file() and any(path and path.exists() and output.samefile(path) for path in inputs):
+            raise EbbwatchError(f"{output} is an input. Write the result to another file.")
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:

@@ -7,8 +7,8 @@ import typer
 from typer import Argument, Option
 
 from ebbwatch.cli.files import table_flags
-from ebbwatch.cli.options import AsJson, pairs, with_flags
-from ebbwatch.cli.output import note, print_json, print_table, progress_bar
+from ebbwatch.cli.options import AsJson, NewModelFolder, Out, ReportFile, pairs, with_flags
+from ebbwatch.cli.output import note, print_json, print_table, progress_bar, spare_inputs
 from ebbwatch.errors import EbbwatchError
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ def _learning_flags(
 @with_flags(learning=_learning_flags, options=table_flags)
 def train(
     file: TableFile,
-    model: Annotated[Path, _flag("DIR", "The folder to write.")],
+    model: NewModelFolder,
     learning: dict[str, Any],
     options: "ReadOptions",
     algorithm: Annotated[str, _flag("NAME", f"auto, {ALGORITHMS}.")] = "auto",
@@ -84,6 +84,7 @@ def train(
     from ebbwatch.offline.tables.summary import METRICS, describe_target
     from ebbwatch.offline.tables.train import train_table
 
+    spare_inputs([file], options.rejects)
     with progress_bar("Training") as progress:
         how: dict[str, Any] = {"algorithm": algorithm, "resample": resample, "budget_seconds": budget}
         trained = train_table(file, model=model, options=options, progress=progress, **how, **learning)
@@ -107,7 +108,7 @@ def predict(
     file: TableFile,
     model: Annotated[Path, _flag("DIR", "A folder that `table train` wrote.")],
     options: "ReadOptions",
-    out: Annotated[Path | None, _flag("F.csv", "Write here: CSV, xlsx, Parquet or JSON Lines.")] = None,
+    out: Out = None,
     reasons: Annotated[bool, _flag(None, "Give the top reasons for each prediction.")] = True,
     as_json: AsJson = False,
 ) -> None:
@@ -115,8 +116,7 @@ def predict(
     from ebbwatch.events.files import write_frame
     from ebbwatch.offline.tables.predict import predict_table
 
-    if out and out.exists() and file.exists() and out.samefile(file):
-        raise EbbwatchError(f"--out would overwrite {file}. Give another name.")
+    spare_inputs([file], out, options.rejects)
     predictions = predict_table(file, model, reasons=reasons and bool(out or not as_json), options=options)
     if out or not as_json:
         write_frame(predictions, out)
@@ -133,7 +133,7 @@ def compare(
     file: TableFile,
     learning: dict[str, Any],
     options: "ReadOptions",
-    report: Annotated[Path | None, _flag("F.html", "Write a report with charts.")] = None,
+    report: ReportFile = None,
     group: Annotated[str | None, _flag("COLUMN", "Break the results down by this column, which no model sees.")] = None,
     algorithm: Annotated[list[str] | None, _flag("NAME", f"Only this one; repeatable: {ALGORITHMS}.")] = None,
     resample: Annotated[list[str] | None, _flag("NAME", f"Only this one; repeatable: {RESAMPLERS}.")] = None,
@@ -143,6 +143,7 @@ def compare(
     from ebbwatch.offline.tables import summary
     from ebbwatch.offline.tables.compare import compare_table
 
+    spare_inputs([file], report, options.rejects)
     with progress_bar("Comparing") as progress:
         which: dict[str, Any] = {"algorithms": algorithm or (), "resamplers": resample or (), "group": group}
         comparison = compare_table(file, options=options, progress=progress, **which, **learning)

@@ -1,8 +1,6 @@
 """ebbwatch traffic ..."""
 
-import sys
 from collections.abc import Callable
-from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,9 +8,17 @@ import typer
 from typer import Argument, Option
 
 from ebbwatch.cli.files import reading_flags
-from ebbwatch.cli.options import AsJson, ModelFolder, SensorsFile, road_flags, server_flags, with_flags
-from ebbwatch.cli.output import counts_line, note, print_json, print_table
-from ebbwatch.errors import EbbwatchError
+from ebbwatch.cli.options import (
+    AsJson,
+    ModelFolder,
+    NewModelFolder,
+    ReportFile,
+    SensorsFile,
+    road_flags,
+    server_flags,
+    with_flags,
+)
+from ebbwatch.cli.output import counts_line, note, print_json, print_table, spare_inputs, write_alerts
 
 if TYPE_CHECKING:
     from ebbwatch.events.files import ReadOptions
@@ -30,7 +36,7 @@ SensorIds = Annotated[list[str], Argument(metavar="SENSOR...", help="Sensor ids.
 @with_flags(settings=road_flags, options=reading_flags)
 def train(
     readings: Readings,
-    model: Annotated[Path, Option(metavar="DIR", help="The folder to write.")],
+    model: NewModelFolder,
     settings: "Settings",
     options: "ReadOptions",
     sensors: SensorsFile = None,
@@ -43,6 +49,7 @@ def train(
     from ebbwatch.offline.traffic.summaries import training_lines
     from ebbwatch.offline.traffic.train import train
 
+    spare_inputs([*readings, sensors, incidents], options.rejects)
     fitted = train(
         readings, model, sensors, incidents, until=until, algorithm=algorithm, options=options, **_site(settings)
     )
@@ -67,12 +74,10 @@ def detect(
     as_json: AsJson = False,
 ) -> None:
     """Raise the alerts that a stream of these readings would. With no model, it learns as it reads."""
-    import msgspec
-
     from ebbwatch.events.files import write_frame
     from ebbwatch.offline.traffic.detect import detect
 
-    _spare([*readings, sensors], alerts, scores)
+    spare_inputs([*readings, sensors], alerts, scores, options.rejects)
     found = detect(
         readings,
         model,
@@ -83,10 +88,7 @@ def detect(
         **_site(settings),
     )
     if alerts or not as_json:
-        if alerts:
-            alerts.parent.mkdir(parents=True, exist_ok=True)
-        with alerts.open("wb") if alerts else nullcontext(sys.stdout.buffer) as out:
-            out.write(msgspec.json.Encoder().encode_lines(found.alerts))
+        write_alerts(found.alerts, alerts)
     if found.scores is not None:
         write_frame(found.scores.select("timestamp", "sensor_id", "anomaly_score", "incident_probability"), scores)
     if as_json:
@@ -104,7 +106,7 @@ def backtest(
     options: "ReadOptions",
     sensors: SensorsFile = None,
     incidents: IncidentLog = None,
-    report: Annotated[Path | None, Option(metavar="F.html", help="Write a page with charts here.")] = None,
+    report: ReportFile = None,
     algorithm: Algorithm = "auto",
     as_json: AsJson = False,
 ) -> None:
@@ -112,7 +114,7 @@ def backtest(
     from ebbwatch.offline.traffic.backtest import backtest
     from ebbwatch.offline.traffic.summaries import comparison, training_lines
 
-    _spare([*readings, sensors, incidents], report)
+    spare_inputs([*readings, sensors, incidents], report, options.rejects)
     result = backtest(
         readings, split, sensors, incidents, report=report, algorithm=algorithm, options=options, **_site(settings)
     )
@@ -193,12 +195,6 @@ def _send(done: str, sensor_ids: list[str], instruct: Callable[[str], bool]) -> 
     for sensor_id in sensor_ids:
         queued = f"Queued: {sensor_id} will be {done} when a consumer reaches the instruction."
         print(f"{sensor_id} is {done}." if instruct(sensor_id) else queued)
-
-
-def _spare(inputs: list[Path | None], *outputs: Path | None) -> None:
-    for output in filter(None, outputs):
-        if output.resolve() in [path.resolve() for path in inputs if path]:
-            raise EbbwatchError(f"{output} is an input. Write the result to another file.")
 
 
 def _site(settings: "Settings") -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Inside ebbwatch a time is whole milliseconds since 1970, UTC."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 from ebbwatch.errors import EbbwatchError
@@ -19,12 +19,14 @@ EARLIEST = 365 * DAY  # 1971: a time in 1970 is an unset clock, or seconds read 
 LATEST = 84_006 * DAY  # 2200
 LARGEST_EPOCH_SECONDS = 1e11  # the year 5138; as milliseconds, 1973
 
+Moment = datetime | date | str  # as a user gives one
 
-def to_ms(moment: datetime | str, timezone: str = "UTC") -> int:
-    """Convert a datetime or ISO 8601 text. `timezone` places one that has no offset."""
-    if isinstance(moment, str):
+
+def to_ms(moment: Moment, timezone: str = "UTC") -> int:
+    """Convert a datetime, a date or ISO 8601 text. `timezone` places one that has no offset."""
+    if not isinstance(moment, datetime):
         try:
-            moment = datetime.fromisoformat(moment.strip())
+            moment = datetime.fromisoformat(str(moment).strip())
         except ValueError:
             raise EbbwatchError(f"{moment!r} is not a time. Write it like 2024-03-18 or 2024-03-18T07:30.") from None
     if moment.tzinfo is None:

@@ -65,8 +65,7 @@ class Model:
         return self._parsed[parse]  # type: ignore[no-any-return]
 
     def section(self, prefix: str) -> dict[str, NDArray[Any]]:
-        """The arrays that `in_section(prefix, ...)` named."""
-        return {name[len(prefix) + 1 :]: array for name, array in self.arrays.items() if name.startswith(f"{prefix}.")}
+        return section_of(prefix, self.arrays)
 
     def save(self, folder: str | Path) -> None:
         """Write the folder whole, replacing an earlier model there and nothing else."""
@@ -94,10 +93,12 @@ class Model:
         return model
 
     @classmethod
-    def of_files(cls, files: Mapping[str, bytes], place: str) -> Self:
-        def damaged(fault: object) -> EbbwatchError:
-            return EbbwatchError(f"The model in {place} is damaged: {fault}. Copy it again, or train a new one.")
+    def given(cls, model: "Model | str | Path", stream: str) -> "Model":
+        """A job takes a model or its folder."""
+        return model if isinstance(model, Model) else cls.load(model, stream)
 
+    @classmethod
+    def of_files(cls, files: Mapping[str, bytes], place: str) -> Self:
         try:
             fields = msgspec.json.decode(files[MANIFEST], type=dict[str, Any])
             if fields.get("format") != FORMAT:
@@ -107,12 +108,12 @@ class Model:
                 )
             manifest = msgspec.convert(fields, Manifest)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise damaged(error) from None
+            raise damaged(error, place) from None
         if manifest.id != _checksum(fields):
-            raise damaged(f"{MANIFEST} was changed after training")
+            raise damaged(f"{MANIFEST} was changed after training", place)
         for name, checksum in manifest.checksums.items():
             if sha256(files.get(name, b"")).hexdigest() != checksum:
-                raise damaged(f"{name} is missing or was changed")
+                raise damaged(f"{name} is missing or was changed", place)
         arrays = {name.removesuffix(".npy"): np.load(io.BytesIO(files[name])) for name in manifest.checksums}
         model = cls(manifest, arrays)
         # Keep the bytes as they were saved, so that the id holds in a release whose manifest has more fields.
@@ -122,6 +123,16 @@ class Model:
 
 def in_section(prefix: str, arrays: Arrays) -> dict[str, NDArray[Any]]:
     return {f"{prefix}.{name}": array for name, array in arrays.items()}
+
+
+def section_of(prefix: str, arrays: Arrays) -> dict[str, NDArray[Any]]:
+    """The inverse of `in_section`."""
+    return {name.removeprefix(f"{prefix}."): array for name, array in arrays.items() if name.startswith(f"{prefix}.")}
+
+
+def damaged(fault: object, place: str | None = None) -> EbbwatchError:
+    where = f" in {place}" if place else ""
+    return EbbwatchError(f"The model{where} is damaged: {fault}. Copy it again, or train a new one.")
 
 
 def check_destination(folder: str | Path) -> Path:

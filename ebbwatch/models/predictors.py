@@ -2,13 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 
 from ebbwatch.compiled import Floats
-from ebbwatch.errors import EbbwatchError
-from ebbwatch.models.folder import Arrays, in_section
+from ebbwatch.models.folder import Arrays, damaged, in_section, section_of
 from ebbwatch.models.links import Link, apply_link, multiply, scaled_logs
 from ebbwatch.models.steps import STEPS, Step
 from ebbwatch.models.trees import Ensemble, as_matrix
@@ -44,8 +43,7 @@ def load_predictor(arrays: Arrays) -> Predictor:
     try:
         return _load(arrays)
     except (KeyError, IndexError, TypeError, ValueError, RecursionError) as error:
-        fault = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise EbbwatchError(f"The model is damaged: {fault}. Copy it again, or train a new one.") from None
+        raise damaged(f"it has no {error}" if isinstance(error, KeyError) else error) from None
 
 
 class _Summing(Predictor):
@@ -151,8 +149,8 @@ class Stacked(Predictor):
 
     def __init__(self, arrays: Arrays) -> None:
         super().__init__(arrays)
-        self._bases = [_load(_section(arrays, f"base{n}")) for n in range(int(arrays["bases"]))]
-        self._meta = _load(_section(arrays, "meta"))
+        self._bases = [_load(section_of(f"base{n}", arrays)) for n in range(int(arrays["bases"]))]
+        self._meta = _load(section_of("meta", arrays))
         self.n_features, self.n_outputs = self._bases[0].n_features, self._meta.n_outputs
         shapes = {(base.n_features, base.n_outputs) for base in self._bases}
         votes = len(self._bases) * (1 if self.n_outputs == 2 else self.n_outputs)
@@ -189,7 +187,7 @@ class Calibrated(Predictor):
 
     def __init__(self, arrays: Arrays) -> None:
         super().__init__(arrays)
-        self._inner = _load(_section(arrays, "inner"))
+        self._inner = _load(section_of("inner", arrays))
         self.n_features, self.n_outputs = self._inner.n_features, self._inner.n_outputs
         self._scale, self._shift = float(arrays["scale"]), np.array(arrays["shift"], np.float64).reshape(self.n_outputs)
 
@@ -209,8 +207,8 @@ class Prepared(Predictor):
 
     def __init__(self, arrays: Arrays) -> None:
         super().__init__(arrays)
-        self._inner = _load(_section(arrays, "inner"))
-        self._step = STEPS[str(arrays["step"])](_section(arrays, "step"))
+        self._inner = _load(section_of("inner", arrays))
+        self._step = STEPS[str(arrays["step"])](section_of("step", arrays))
         self.n_features, self.n_outputs = self._step.n_features, self._inner.n_outputs
         _require(self._step.n_outputs == self._inner.n_features, "a step does not fit the model behind it")
 
@@ -232,10 +230,6 @@ _SOFTMAX = int(Link.SOFTMAX)
 
 def _load(arrays: Arrays) -> Predictor:
     return Predictor.kinds[str(arrays["kind"])](arrays)
-
-
-def _section(arrays: Arrays, prefix: str) -> dict[str, Any]:
-    return {name.removeprefix(f"{prefix}."): array for name, array in arrays.items() if name.startswith(f"{prefix}.")}
 
 
 def _require(holds: bool, fault: str) -> None:

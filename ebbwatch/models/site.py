@@ -1,11 +1,10 @@
 """The facts about a user's site that shape scores. A model records them."""
 
 from typing import Any
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from msgspec import Struct
 
-from ebbwatch.errors import EbbwatchError
+from ebbwatch.zones import check_timezone
 
 
 class Site(Struct, frozen=True):
@@ -18,8 +17,5 @@ class Site(Struct, frozen=True):
 
 def chosen(**choices: Any) -> dict[str, Any]:
     """The fields of a Site that a job's caller has set. None leaves one to the model, or to its default."""
-    try:
-        ZoneInfo(choices.get("timezone") or "UTC")
-    except (ZoneInfoNotFoundError, OSError, ValueError):
-        raise EbbwatchError(f"{choices['timezone']!r} is not a time zone. Use a name such as Europe/Berlin.") from None
+    check_timezone(choices.get("timezone"))
     return {name: value for name, value in choices.items() if value is not None}

@@ -22,7 +22,7 @@ from ebbwatch.producers.routing import consumers_setup, keys_of, partitions_of
 from ebbwatch.settings import Settings, load_settings
 
 Id = str | int | UUID
-Moment = datetime | str | float  # RFC 3339 if it is text, and seconds or milliseconds since 1970 if it is a number
+Timestamp = datetime | str | float  # RFC 3339 as text, or seconds or milliseconds since 1970
 Number = float | Decimal
 
 
@@ -76,10 +76,10 @@ class Client:
         amount: Number | str,
         *,
         order_id: Id | None = None,
-        timestamp: Moment | None = None,
+        timestamp: Timestamp | None = None,
         currency: str | None = None,
         refund_id: Id | None = None,
-        updated_at: Moment | None = None,
+        updated_at: Timestamp | None = None,
     ) -> None:
         """A negative amount is a refund, and None is a guest. With an `order_id`, a repeat counts once."""
         ids = {"customer_id": customer_id, "order_id": order_id, "refund_id": refund_id}
@@ -90,7 +90,7 @@ class Client:
         self,
         sensor_id: Id,
         *,
-        timestamp: Moment | None = None,
+        timestamp: Timestamp | None = None,
         flow: Number | None = None,
         speed: Number | None = None,
         occupancy: Number | None = None,
@@ -226,5 +226,5 @@ def _as_builtin(value: Any) -> Any:
     raise TypeError(f"{type(value).__name__} is not text, a number or a time")
 
 
-def _or_now(moment: Moment | None) -> Moment:
+def _or_now(moment: Timestamp | None) -> Timestamp:
     return datetime.now(UTC) if moment is None else moment

@@ -1,7 +1,7 @@
 """Sending a frame of events to a stream, at once or in scaled time."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,12 +15,11 @@ from ebbwatch.events.texts import Texts
 from ebbwatch.events.times import SECOND
 from ebbwatch.producers.publisher import Publisher
 from ebbwatch.producers.routing import partitions_of
+from ebbwatch.progress import Progress
 
 ENTITY = {"traffic": "sensor_id", "orders": "customer_id", "records": "id"}
 BATCH_EVENTS = 100_000
 SHORTEST_SLEEP_S, LONGEST_SLEEP_S = 0.01, 1.0
-
-Progress = Callable[[float, float], None]
 
 
 @dataclass(frozen=True)

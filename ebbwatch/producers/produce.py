@@ -12,10 +12,11 @@ from ebbwatch.events.files.tables import names_rows
 from ebbwatch.events.files.values.ids import parse_ids
 from ebbwatch.events.sensors import SensorMap
 from ebbwatch.models.folder import Model
-from ebbwatch.producers.frames import ENTITY, Pace, Progress, event_times, send_closing_tick, send_frame
+from ebbwatch.producers.frames import ENTITY, Pace, event_times, send_closing_tick, send_frame
 from ebbwatch.producers.publisher import open_publisher
 from ebbwatch.producers.routing import consumers_setup
 from ebbwatch.producers.simulated_feeds import simulated_feed
+from ebbwatch.progress import Progress
 from ebbwatch.settings import Settings
 
 log = logging.getLogger(__name__)

@@ -141,3 +141,12 @@ def test_the_reports(cli, orders):
 def test_a_wrong_choice_gets_advice(cli, orders, args, advice):
     ran = cli("customers", *args, orders, check=False)
     assert (ran.exit_code, advice in ran.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "command", ["score --out", "score --alerts", "forecast --out", "backtest --report", "train --model m --rejects"]
+)
+def test_no_result_is_written_over_the_orders(cli, orders, command):
+    before = orders.read_bytes()
+    assert "is an input" in cli("customers", *command.split(), orders, orders, check=False).stderr
+    assert orders.read_bytes() == before

@@ -5,10 +5,10 @@ import polars as pl
 import pytest
 
 from ebbwatch.errors import EbbwatchError
+from ebbwatch.offline.ranking import auc
 from ebbwatch.offline.tables.columns import fit_encoder
 from ebbwatch.offline.tables.compare import compare_table
 from ebbwatch.offline.tables.labelled import read_labelled
-from ebbwatch.offline.tables.metrics import auc
 from ebbwatch.offline.tables.screening import screen
 from ebbwatch.offline.tables.train import train_table
 

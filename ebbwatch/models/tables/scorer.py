@@ -9,7 +9,7 @@ import numpy as np
 
 from ebbwatch.compiled import Bools, Floats, Ints
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.models.folder import Manifest, Model, in_section
+from ebbwatch.models.folder import Manifest, Model, damaged, in_section
 from ebbwatch.models.predictors import Predictor, load_predictor
 from ebbwatch.models.steps import sum_by_source
 from ebbwatch.models.tables.encoder import Column, Encoder
@@ -53,9 +53,12 @@ class Scores:
                 )
         return cls(probabilities, probabilities.argmax(axis=1), probabilities.max(axis=1), flagged)
 
+    def tenths(self) -> Ints:
+        """The tenth of the range from 0 to 1 in which each `probability` lies."""
+        return np.minimum(self.probability * SCORE_BINS, SCORE_BINS - 1).astype(int)
+
     def histogram(self) -> Ints:
-        """The number of rows in each tenth of `probability`."""
-        return np.bincount(np.minimum(self.probability * SCORE_BINS, SCORE_BINS - 1).astype(int), minlength=SCORE_BINS)
+        return np.bincount(self.tenths(), minlength=SCORE_BINS)
 
 
 @dataclass(frozen=True)
@@ -111,9 +114,8 @@ class TableScorer:
         for place in set(places.ravel().tolist()) - {-1}:
             rows, ranks = np.nonzero(places == place)
             distinct, which = np.unique(values[rows, place], return_inverse=True)
-            texts[rows, ranks] = np.array(list(map(self.encoder.columns[place].describe, distinct.tolist())), object)[
-                which
-            ]
+            described = list(map(self.encoder.columns[place].describe, distinct.tolist()))
+            texts[rows, ranks] = np.array(described, object)[which]
         return [[text for text in row if text] or [NO_REASON] for row in texts.tolist()]
 
     def _fault(self, record: Mapping[str, Any]) -> str | None:
@@ -163,4 +165,4 @@ def _parse(model: Model) -> TableScorer:
             raise ValueError("its columns and classes do not fit its arrays")
         return TableScorer(target, encoder, predictor, model.manifest.thresholds["flag"], parameters.identifiers)
     except (KeyError, ValueError, msgspec.ValidationError) as error:
-        raise EbbwatchError(f"The model is damaged: {error}. Copy it again, or train a new one.") from None
+        raise damaged(error) from None

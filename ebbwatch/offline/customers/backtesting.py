@@ -10,16 +10,17 @@ import polars as pl
 
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.files import ReadOptions, Source
-from ebbwatch.events.times import DAY, to_datetime
+from ebbwatch.events.times import DAY, Moment, to_datetime
 from ebbwatch.models.customers.days import midnights
 from ebbwatch.models.customers.inputs import chance
 from ebbwatch.models.customers.scorer import SOON_DAYS, Scorer
 from ebbwatch.models.folder import Model
 from ebbwatch.models.site import Site, chosen
 from ebbwatch.offline.customers import metrics
-from ebbwatch.offline.customers.history import History, Log, Moment
+from ebbwatch.offline.customers.history import History, Log
 from ebbwatch.offline.customers.scoring import customer_rows
 from ebbwatch.offline.customers.training import check_choices, fit
+from ebbwatch.offline.ranking import auc
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +118,7 @@ def _judge(customers: pl.DataFrame) -> dict[str, Any]:
     silence = -customers["last_purchase"].dt.epoch("ms").to_numpy()
     return {
         "churn_rate": float(churned.mean()),
-        "models": models | {RECENCY: {"auc": metrics.auc(churned, silence), "gini": metrics.gini(spent, -silence)}},
+        "models": models | {RECENCY: {"auc": auc(churned, silence), "gini": metrics.gini(spent, -silence)}},
         "interval": metrics.interval_metrics(spent[recent], column("clv_low")[recent], column("clv_high")[recent]),
-        "purchase_7d_auc": metrics.auc(column("bought_soon"), column("purchase_probability_7d")),
+        "purchase_7d_auc": auc(column("bought_soon"), column("purchase_probability_7d")),
     }

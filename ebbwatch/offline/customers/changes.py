@@ -9,9 +9,10 @@ from ebbwatch.events.files import ReadOptions, Source
 from ebbwatch.events.ids import MAX_ID_BYTES, clean_id
 from ebbwatch.events.schemas import ERASE, Control
 from ebbwatch.offline.customers.history import Log
-from ebbwatch.producers.frames import Progress, send_closing_tick, send_frame
+from ebbwatch.producers.frames import send_closing_tick, send_frame
 from ebbwatch.producers.publisher import open_publisher
 from ebbwatch.producers.routing import consumers_setup
+from ebbwatch.progress import Progress
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store, queries
 

@@ -11,13 +11,13 @@ import polars as pl
 from ebbwatch.compiled import Floats, Ints
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.files import ReadOptions, Source
-from ebbwatch.events.times import DAY
+from ebbwatch.events.times import DAY, Moment
 from ebbwatch.models.customers import segments
 from ebbwatch.models.customers.days import midnights
 from ebbwatch.models.customers.inputs import Outlook
 from ebbwatch.models.customers.money import Money
 from ebbwatch.models.site import Site, chosen
-from ebbwatch.offline.customers.history import History, Log, Moment
+from ebbwatch.offline.customers.history import History, Log
 from ebbwatch.offline.customers.season_fit import fit_baseline
 from ebbwatch.offline.customers.series import CALENDARS, LEAST_PERIODS, SIGMAS, Every, project
 

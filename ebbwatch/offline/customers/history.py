@@ -1,7 +1,6 @@
 """A file's orders in one ledger, which can describe any customer at any instant."""
 
 from dataclasses import dataclass, replace
-from datetime import date, datetime
 from functools import cached_property
 from typing import Self
 
@@ -15,7 +14,7 @@ from ebbwatch.engine.replay import by_partition, closing_time
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.columns import Orders
 from ebbwatch.events.files import ReadOptions, Source, read_orders
-from ebbwatch.events.times import DAY, to_datetime, to_ms
+from ebbwatch.events.times import DAY, Moment, to_datetime, to_ms
 from ebbwatch.models.customers.days import midnights
 from ebbwatch.models.customers.ledger import ADDED, CHANGED, REPEATED, Postings, book_all
 from ebbwatch.models.customers.money import Money
@@ -24,8 +23,6 @@ from ebbwatch.models.site import Site
 from ebbwatch.state.tables import State
 
 CLOSED_DAYS = 4  # a long weekend
-
-Moment = datetime | date | str
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,7 @@ class Log:
         """What was known before an instant. An order with no version from before it keeps its first."""
         if cutoff is None:
             return self
-        cutoff_ms = cutoff if isinstance(cutoff, int) else to_ms(str(cutoff), self.site.timezone)
+        cutoff_ms = cutoff if isinstance(cutoff, int) else to_ms(cutoff, self.site.timezone)
         instant = to_datetime(cutoff_ms)
         frame = self.frame.filter(pl.col("timestamp") < instant)
         if "updated_at" in frame:

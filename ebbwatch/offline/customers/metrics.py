@@ -4,6 +4,7 @@ import numpy as np
 from scipy.stats import rankdata
 
 from ebbwatch.compiled import Bools, Floats
+from ebbwatch.offline.ranking import auc
 
 INTERVAL = 0.8
 TAILS = (0.1, 0.9)
@@ -39,13 +40,6 @@ def clv_metrics(spend: Floats, predicted: Floats) -> dict[str, float | None]:
         "mape": float(np.abs(errors[spent] / spend[spent]).mean()) if spent.any() else None,
         "bias": float(errors.sum() / spend.sum()) if spend.sum() > 0 else None,
     }
-
-
-def auc(truth: Bools, score: Floats) -> float | None:
-    positives = int(truth.sum())
-    if positives in (0, len(truth)):
-        return None
-    return float((rankdata(score)[truth].mean() - (positives + 1) / 2) / (len(truth) - positives))
 
 
 def gini(actual: Floats, predicted: Floats) -> float | None:

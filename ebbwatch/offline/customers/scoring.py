@@ -17,14 +17,14 @@ from ebbwatch.engine.replay import replay
 from ebbwatch.events.alerts import Alert
 from ebbwatch.events.columns import Orders
 from ebbwatch.events.files import ReadOptions, Source
-from ebbwatch.events.times import NO_TIME, to_datetime
+from ebbwatch.events.times import NO_TIME, Moment, to_datetime
 from ebbwatch.models.customers.money import Money
 from ebbwatch.models.customers.profiles import WINDOW_DAYS
 from ebbwatch.models.customers.scorer import Scorer, Scores
 from ebbwatch.models.customers.segments import ACTIONS, SEGMENTS, silent_days
 from ebbwatch.models.folder import Model
 from ebbwatch.models.site import chosen
-from ebbwatch.offline.customers.history import History, Log, Moment
+from ebbwatch.offline.customers.history import History, Log
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ def score(
 
     `alerts` also replays the orders through the stream's processor, on that many `partitions`.
     """
-    model = model if model is None or isinstance(model, Model) else Model.load(model, "orders")
+    model = None if model is None else Model.given(model, "orders")
     choices = chosen(timezone=timezone, currency=currency, rates=rates)
     known = Log.read(orders, Setup(model, choices).site, options).before(as_of)
     if model is None:

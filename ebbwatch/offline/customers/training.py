@@ -10,7 +10,7 @@ import numpy as np
 
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.files import ReadOptions, Source
-from ebbwatch.events.times import to_datetime
+from ebbwatch.events.times import Moment, to_datetime
 from ebbwatch.models.customers.inputs import Outlook
 from ebbwatch.models.customers.learners import BTYD, CANDIDATES, LINEAR
 from ebbwatch.models.customers.scorer import SOON, Parameters, Scorer, interval_position
@@ -20,7 +20,7 @@ from ebbwatch.models.site import Site, chosen
 from ebbwatch.offline.customers import summaries
 from ebbwatch.offline.customers.comparison import compare
 from ebbwatch.offline.customers.fitting import fit_learners, fit_soon, untrained
-from ebbwatch.offline.customers.history import History, Log, Moment
+from ebbwatch.offline.customers.history import History, Log
 from ebbwatch.offline.customers.season_fit import fit_baseline
 from ebbwatch.offline.customers.snapshots import Horizons, Snapshots, training_rows
 

@@ -7,6 +7,7 @@ import polars as pl
 from ebbwatch.events.alerts import Alert
 from ebbwatch.events.texts import Texts
 from ebbwatch.events.times import DAY, to_datetime, to_ms
+from ebbwatch.offline.customers.charts import segment_sizes
 from ebbwatch.offline.demo.world import NOW, ROAD_DAYS_AFTER, SHOP_DAYS_AFTER, World
 from ebbwatch.offline.reports import Report, chart
 from ebbwatch.offline.traffic.charts import space_time
@@ -53,9 +54,7 @@ def _add_shop(report: Report, world: World, opened: list[Alert], customers: pl.D
             "Of those, had left for good": len(warned & set(world.shop.churned["customer_id"])),
         }
     )
-    sizes = customers["segment"].value_counts().sort("count", "segment")
-    bars = go.Bar(x=sizes["count"].to_list(), y=sizes["segment"].to_list(), orientation="h")
-    report.chart(chart(bars, x="Customers"), "Segments", half=True)
+    report.chart(segment_sizes(customers), "Segments", half=True)
     groups = {"Still a customer": customers.filter(~gone), "Had left": customers.filter(gone)}
     bins = {"start": 0, "end": 1, "size": 0.05}
     spread = [

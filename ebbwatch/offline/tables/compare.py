@@ -14,12 +14,13 @@ from ebbwatch.offline.estimators import RESAMPLERS, Calibration
 from ebbwatch.offline.tables.algorithms import ALGORITHMS, candidates, choose
 from ebbwatch.offline.tables.breakdown import Attribute, Group, attributes, groups
 from ebbwatch.offline.tables.columns import Groupings, fit_encoder
-from ebbwatch.offline.tables.jobs import Progress, Steps, checked, settled, tell
+from ebbwatch.offline.tables.jobs import Steps, checked, settled, tell
 from ebbwatch.offline.tables.labelled import Labelled, read_labelled
 from ebbwatch.offline.tables.metrics import HeldOut, Metrics, measure
 from ebbwatch.offline.tables.preparation import Preparation, Recipe
 from ebbwatch.offline.tables.screening import screen
 from ebbwatch.offline.tables.search import pick_threshold
+from ebbwatch.progress import Progress
 
 log = logging.getLogger(__name__)
 

@@ -17,12 +17,12 @@ from ebbwatch.offline.tables.algorithms import choose
 from ebbwatch.offline.tables.labelled import Labelled
 from ebbwatch.offline.tables.preparation import Recipe
 from ebbwatch.offline.tables.screening import Screened
+from ebbwatch.progress import Progress
 
 log = logging.getLogger(__name__)
 
 MOST_SUSPECTS = 2  # more strong columns than this show an easy table, not a leak
 
-Progress = Callable[[float, float], None]  # takes the steps done and the steps in all
 Result = TypeVar("Result")
 
 

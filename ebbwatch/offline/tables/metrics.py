@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from scipy.stats import rankdata
 from sklearn.metrics import average_precision_score
 
 from ebbwatch.compiled import Bools, Floats, Ints
-from ebbwatch.models.tables.scorer import SCORE_BINS, Scores, Target
+from ebbwatch.models.tables.scorer import Scores, Target
+from ebbwatch.offline.ranking import auc
 
 F1_NOISE = 0.02
 
@@ -88,22 +88,15 @@ def reliability(held_out: HeldOut, target: Target) -> tuple[Floats, Floats, Ints
     """For each tenth of `probability` that occurs: its mean, how often it came true, and the number of rows."""
     scores = held_out.scores
     came_true = held_out.labels == (target.positive if len(target.classes) == 2 else scores.predicted)
-    tenth = np.minimum(scores.probability * SCORE_BINS, SCORE_BINS - 1).astype(int)
+    tenth = scores.tenths()
     said, happened, rows = (np.bincount(tenth, weights) for weights in (scores.probability, came_true, None))
     return said[rows > 0] / rows[rows > 0], happened[rows > 0] / rows[rows > 0], rows[rows > 0]
 
 
-def auc(is_positive: Bools, scores: Floats) -> float:
-    """NaN unless both kinds of row occur."""
-    positives, negatives = int(is_positive.sum()), int((~is_positive).sum())
-    if not (positives and negatives):
-        return float("nan")
-    return float((rankdata(scores)[is_positive].mean() - (positives + 1) / 2) / negatives)
-
-
 def mean_auc(labels: Ints, probabilities: Floats) -> float:
+    """NaN unless two classes occur."""
     present = np.unique(labels)[-1 if probabilities.shape[1] == 2 else 0 :]
-    return float(np.mean([auc(labels == label, probabilities[:, label]) for label in present]))
+    return float(np.array([auc(labels == label, probabilities[:, label]) for label in present], float).mean())
 
 
 def best_threshold(is_positive: Bools, probability: Floats, weights: Floats | None = None) -> float:

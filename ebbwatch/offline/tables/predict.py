@@ -27,7 +27,7 @@ def predict_table(
 
     With more than two classes, each also has a column of its own probability.
     """
-    scorer = TableScorer.of(model if isinstance(model, Model) else Model.load(model, "records"))
+    scorer = TableScorer.of(Model.given(model, "records"))
     names, identifiers = scorer.encoder.names, list(dict.fromkeys(["id", *scorer.identifiers]))
     categories = [column.name for column in scorer.encoder.columns if column.kind == "category"]
     loaded = read_table(source, options or ReadOptions(), [*names, *identifiers], text=categories, ids=identifiers)

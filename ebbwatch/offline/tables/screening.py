@@ -12,9 +12,10 @@ from ebbwatch.events.files.tables import is_id_header, names_rows
 from ebbwatch.models.tables.encoder import Column
 from ebbwatch.offline.estimators.folds import Folds
 from ebbwatch.offline.estimators.selection import binned
+from ebbwatch.offline.ranking import auc
 from ebbwatch.offline.tables.columns import RATE_FOLDS, held_out_class_rates, type_column
 from ebbwatch.offline.tables.labelled import Labelled
-from ebbwatch.offline.tables.metrics import auc, mean_auc
+from ebbwatch.offline.tables.metrics import mean_auc
 
 IDENTIFIER = "it identifies rows"
 SCREENED_ROWS = 20_000
@@ -112,7 +113,7 @@ def _auc_alone(column: Column, values: Floats, labels: Ints, folds: Folds) -> fl
     if column.kind == "category" or labels.max() > 1:
         return by_group
     by_order = auc(labels == 1, np.where(np.isnan(values), column.typical, values))  # sharper where a class is rare
-    return max(by_group, by_order, 1 - by_order)
+    return by_group if by_order is None else max(by_group, by_order, 1 - by_order)
 
 
 def _only_filled_for(cells: pl.Series, labels: Ints) -> int | None:

@@ -15,11 +15,12 @@ from ebbwatch.models.folder import Model, check_destination
 from ebbwatch.models.tables.scorer import Label
 from ebbwatch.offline.tables.algorithms import ALGORITHMS, candidates, choose, compile_kernels
 from ebbwatch.offline.tables.columns import Groupings
-from ebbwatch.offline.tables.jobs import Progress, Steps, checked, settled, tell, workers
+from ebbwatch.offline.tables.jobs import Steps, checked, settled, tell, workers
 from ebbwatch.offline.tables.labelled import read_labelled
 from ebbwatch.offline.tables.metrics import HeldOut, measure
 from ebbwatch.offline.tables.preparation import Recipe
 from ebbwatch.offline.tables.search import learn
+from ebbwatch.progress import Progress
 
 log = logging.getLogger(__name__)
 

@@ -15,11 +15,11 @@ from ebbwatch.events.alerts import Alert
 from ebbwatch.events.files import ReadOptions, Source
 from ebbwatch.events.sensors import SensorMap
 from ebbwatch.events.texts import Texts
-from ebbwatch.events.times import DAY, to_datetime, to_ms
+from ebbwatch.events.times import DAY, Moment, to_datetime, to_ms
 from ebbwatch.models.folder import Model
 from ebbwatch.offline.traffic import peers
 from ebbwatch.offline.traffic.detect import Detection, detect_in
-from ebbwatch.offline.traffic.inputs import Moment, before, load, load_log
+from ebbwatch.offline.traffic.inputs import before, load, load_log
 from ebbwatch.offline.traffic.scoring import Incidents, Verdict, judge
 from ebbwatch.offline.traffic.train import check_algorithm, train_on
 

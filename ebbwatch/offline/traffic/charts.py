@@ -10,9 +10,9 @@ import plotly.graph_objects as go
 import polars as pl
 
 from ebbwatch.events.alerts import Alert
-from ebbwatch.events.columns import MEASURES
 from ebbwatch.events.sensors import Sensor
 from ebbwatch.offline.reports import COLOURS, chart, plain
+from ebbwatch.offline.traffic.inputs import leading_measure
 
 MAX_COLUMNS = 1_500
 TITLES = {
@@ -28,12 +28,6 @@ _MARKS = {
     "traffic.anomaly": ("Anomaly alert", "diamond", COLOURS["purple"]),
     "traffic.sensor_fault": ("Sensor fault", "x", COLOURS["grey"]),
 }
-
-
-def leading_measure(readings: pl.DataFrame) -> str:
-    """Speed, or else the measure that best shows congestion."""
-    present = [name for name in ("speed", "travel_time", "occupancy", "density") if name in readings]
-    return next((name for name in present if readings[name].is_not_null().any()), MEASURES[0])
 
 
 def space_time(

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +9,15 @@ import polars as pl
 
 from ebbwatch.engine.processor import Setup
 from ebbwatch.errors import EbbwatchError
+from ebbwatch.events.columns import MEASURES
 from ebbwatch.events.files import Loaded, ReadOptions, Source, read_incidents, read_readings, read_sensors
 from ebbwatch.events.sensors import SensorMap
-from ebbwatch.events.times import to_ms
+from ebbwatch.events.times import Moment, to_ms
 from ebbwatch.models.folder import Model
 from ebbwatch.models.site import chosen
 
 log = logging.getLogger(__name__)
 
-Moment = datetime | str
 TIME = pl.Datetime("ms", "UTC")
 
 
@@ -30,8 +29,7 @@ def load(
     site: dict[str, Any],
 ) -> tuple[Loaded, Setup]:
     """`site` holds the time zone, holidays and budget; None leaves one to the model."""
-    if model is not None and not isinstance(model, Model):
-        model = Model.load(model, "traffic")
+    model = None if model is None else Model.given(model, "traffic")
     if sensors is not None and not isinstance(sensors, SensorMap):
         sensors = read_sensors(sensors, ReadOptions(encoding=options.encoding if options else None))
     setup = Setup(model, chosen(**site), sensors)
@@ -66,6 +64,12 @@ def load_log(incidents: Source, setup: Setup, options: ReadOptions | None) -> pl
             f"{len(frame) - len(mapped):,} logged incidents name a sensor that is not on the map, and are left out."
         )
     return mapped.sort("start", maintain_order=True)
+
+
+def leading_measure(readings: pl.DataFrame) -> str:
+    """Speed, or else the measure that best shows congestion."""
+    present = [name for name in ("speed", "travel_time", "occupancy", "density") if name in readings]
+    return next((name for name in present if readings[name].is_not_null().any()), MEASURES[0])
 
 
 def before(frame: pl.DataFrame, moment: Moment, setup: Setup) -> pl.DataFrame:

@@ -11,8 +11,8 @@ from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.columns import MEASURES
 from ebbwatch.events.schemas import Control
 from ebbwatch.events.texts import Texts
-from ebbwatch.events.times import LATEST, to_ms
-from ebbwatch.offline.traffic.inputs import TIME, Moment
+from ebbwatch.events.times import LATEST, Moment, to_ms
+from ebbwatch.offline.traffic.inputs import TIME
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store
 from ebbwatch.state.queries import whole_view

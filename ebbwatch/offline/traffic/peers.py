@@ -11,8 +11,8 @@ from ebbwatch.compiled import Bools, Floats, Ints
 from ebbwatch.engine.processor import Setup
 from ebbwatch.events.texts import Texts
 from ebbwatch.events.times import MINUTE
-from ebbwatch.offline.traffic.charts import leading_measure
-from ebbwatch.offline.traffic.scoring import Verdict
+from ebbwatch.offline.traffic.inputs import leading_measure
+from ebbwatch.offline.traffic.scoring import Verdict, road_numbers
 
 Openings = tuple[Ints, Ints]  # times, and places in the map
 Peer = Callable[[], Openings]
@@ -28,7 +28,7 @@ def california(frame: pl.DataFrame, setup: Setup) -> Iterator[Peer]:
     if "occupancy" not in frame or not len(setup.sensors):
         return
     readings = _placed(frame.select("timestamp", "sensor_id", "occupancy"), setup).filter(pl.col("place") >= 0)
-    roads = np.unique([sensor.road for sensor in setup.sensors.sensors], return_inverse=True)[1]
+    roads = road_numbers(setup.sensors)
     beyond = readings.select("time", pl.col("place") - 1, down="occupancy")
     pairs = readings.join(beyond, on=["time", "place"]).sort("place", "time")
     pairs = pairs.filter(roads[pairs["place"].to_numpy()] == roads[pairs["place"].to_numpy() + 1])
@@ -57,7 +57,7 @@ def seasonal_z(frame: pl.DataFrame, setup: Setup, split_ms: int) -> Iterator[Pee
     worse = z.abs() if measure == "flow" else -z if measure == "speed" else z
     scored = readings.join(table, on=["place", "slot"]).select("time", "place", z=worse).sort("place", "time")
     time, place, score = (scored[name].to_numpy() for name in scored.columns)
-    roads = np.unique([sensor.road for sensor in setup.sensors.sensors], return_inverse=True)[1]
+    roads = road_numbers(setup.sensors)
     lasting: Floats = np.where(np.roll(place, 1) == place, np.minimum(score, np.roll(score, 1)), 0)
     for threshold in (5.0, 3.0, 4.0, 7.0, 10.0, 14.0, 20.0, 28.0):
         yield lambda threshold=threshold: _openings(time, place, lasting >= threshold, roads)  # type: ignore[misc]

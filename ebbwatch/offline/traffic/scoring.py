@@ -29,7 +29,7 @@ class Incidents:
 
     @classmethod
     def of(cls, start: Ints, end: Ints, place: Ints, sensors: SensorMap, position_m: Floats | None = None) -> Self:
-        roads = np.unique([sensor.road for sensor in sensors.sensors], return_inverse=True)[1]
+        roads = road_numbers(sensors)
         positions = np.array([sensor.position_m for sensor in sensors.sensors])
         at = positions[place] if position_m is None else np.where(np.isnan(position_m), positions[place], position_m)
         near, wide = np.zeros((2, len(place), 2), np.int64)
@@ -110,6 +110,11 @@ def judge(times: Ints, places: Ints, incidents: Incidents, start_ms: int, end_ms
     false = np.zeros(len(times), np.bool_)
     false[order[~explained]] = True
     return Verdict(np.array(detected_by, np.int64), np.array(delays), false, len(order), sensor_days)
+
+
+def road_numbers(sensors: SensorMap) -> Ints:
+    """For each place in the map."""
+    return np.unique([sensor.road for sensor in sensors.sensors], return_inverse=True)[1]
 
 
 def within(places: Ints, zone: Ints) -> Bools:

@@ -12,11 +12,12 @@ from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.columns import MEASURES
 from ebbwatch.events.files import ReadOptions, Source
 from ebbwatch.events.sensors import SensorMap
+from ebbwatch.events.times import Moment
 from ebbwatch.models.folder import Manifest, Model, check_destination
 from ebbwatch.models.traffic.detector import detector_of
 from ebbwatch.models.traffic.features import FEATURES
 from ebbwatch.offline.traffic.history import History
-from ebbwatch.offline.traffic.inputs import Moment, before, load, load_log
+from ebbwatch.offline.traffic.inputs import before, load, load_log
 from ebbwatch.offline.traffic.scoring import Incidents
 
 log = logging.getLogger(__name__)
