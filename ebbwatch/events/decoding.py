@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from operator import length_hint
 from typing import Any, Generic, TypeVar
 
@@ -10,12 +11,13 @@ import numpy as np
 
 from ebbwatch.compiled import Bools, Ints
 from ebbwatch.events.columns import MAX_AMOUNT, MEASURES, Events, Orders, Readings, Records, to_micros
-from ebbwatch.events.fields import Fields
+from ebbwatch.events.fields import Fields, Packed
 from ebbwatch.events.ids import MAX_ID_BYTES
 from ebbwatch.events.schemas import Control, Order, Reading, RecordHeader
 from ebbwatch.events.times import EARLIEST, LATEST, NO_TIME
 
 MAX_EVENT_BYTES = 64 * 1024
+CHUNK_MESSAGES = 500  # are parsed and packed together, so that their objects live and die in the cache
 
 E = TypeVar("E", bound=Events)
 Faults = dict[str, Bools]  # a reason, and the events that it applies to
@@ -37,34 +39,22 @@ class Stream(Generic[E]):
 
     name: str
     parse: Callable[[Any], Any]
-    to_columns: Callable[[list[Any], str], tuple[E, Faults]]
+    to_chunk: Callable[[list[Any]], Any]
+    to_columns: Callable[[list[Any], str], tuple[E, Faults]]  # from chunks and a time zone
     is_timed_by_log: bool = False  # its events have no time of their own, and take the one at which they arrived
 
     def decode(self, messages: Sequence[bytes | None], timezone: str = "UTC") -> Decoded[E]:
-        parsed: list[Any] = []
-        controls, rejected = {}, {}
-        unread = iter(messages)
-        if max(map(length_hint, messages), default=0) > MAX_EVENT_BYTES:
-            unread = (None if length_hint(message) > MAX_EVENT_BYTES else message for message in messages)
-        while True:
-            try:
-                parsed.extend(map(self.parse, unread))  # keeps what came before a failure
-                break
-            except (*UNREADABLE, TypeError) as error:
-                position = len(parsed) + len(controls) + len(rejected)
-                if not (message := messages[position]):
-                    rejected[position] = "The message is empty. Send one JSON object."
-                elif len(message) > MAX_EVENT_BYTES:
-                    rejected[position] = f"The message is over {MAX_EVENT_BYTES:,} bytes. Leave out unused fields."
-                elif control := _as_control(message):
-                    controls[position] = control
-                else:
-                    rejected[position] = explain(error)
+        chunks: list[Any] = []
+        others: dict[int, Control | str] = {}
+        for start in range(0, len(messages), CHUNK_MESSAGES):
+            parsed, unparsed = self._parse_each(messages[start : start + CHUNK_MESSAGES])
+            chunks.append(self.to_chunk(parsed))
+            others |= {start + position: other for position, other in unparsed.items()}
+        controls = {position: other for position, other in others.items() if isinstance(other, Control)}
+        rejected = {position: other for position, other in others.items() if isinstance(other, str)}
+        positions = np.delete(np.arange(len(messages)), list(others)) if others else np.arange(len(messages))
 
-        positions = np.arange(len(messages))
-        if len(parsed) < len(messages):
-            positions = np.delete(positions, [*controls, *rejected])
-        events, faults = self.to_columns(parsed, timezone)
+        events, faults = self.to_columns(chunks, timezone)
         faults[f"An id is over {MAX_ID_BYTES} bytes."] = events.entity.sizes > MAX_ID_BYTES
         faulty = np.logical_or.reduce(list(faults.values()))
         if faulty.any():
@@ -72,6 +62,26 @@ class Stream(Generic[E]):
                 rejected.update(dict.fromkeys(positions[applies].tolist(), reason))
             events, positions = events[~faulty], positions[~faulty]
         return Decoded(events, positions, controls, rejected)
+
+    def _parse_each(self, messages: Sequence[bytes | None]) -> tuple[list[Any], dict[int, Control | str]]:
+        """The events, and by position each other message's control or the reason why it is rejected."""
+        parsed: list[Any] = []
+        others: dict[int, Control | str] = {}
+        unread = iter(messages)
+        if max(map(length_hint, messages)) > MAX_EVENT_BYTES:
+            unread = (None if length_hint(message) > MAX_EVENT_BYTES else message for message in messages)
+        while True:
+            try:
+                parsed.extend(map(self.parse, unread))  # keeps what came before a failure
+                return parsed, others
+            except (*UNREADABLE, TypeError) as error:
+                position = len(parsed) + len(others)
+                if not (message := messages[position]):
+                    others[position] = "The message is empty. Send one JSON object."
+                elif len(message) > MAX_EVENT_BYTES:
+                    others[position] = f"The message is over {MAX_EVENT_BYTES:,} bytes. Leave out unused fields."
+                else:
+                    others[position] = _as_control(message) or explain(error)
 
 
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
@@ -99,12 +109,12 @@ def _implausible(times: Ints) -> Bools:
     return (times > NO_TIME) & ((times < EARLIEST) | (times >= LATEST))
 
 
-def _fields(parsed: list[Any], schema: type[msgspec.Struct]) -> Fields:
-    return Fields(schema.__struct_fields__, list(map(msgspec.structs.astuple, parsed)))
+def _packed(parsed: list[msgspec.Struct]) -> Packed:
+    return Packed.of(list(map(msgspec.structs.astuple, parsed)))
 
 
-def _readings(parsed: list[Reading], timezone: str) -> tuple[Readings, Faults]:
-    fields = _fields(parsed, Reading)
+def _readings(chunks: list[Packed], timezone: str) -> tuple[Readings, Faults]:
+    fields = Fields(Reading.__struct_fields__, chunks)
     measures = np.array([fields.numbers(measure) for measure in MEASURES])
     readings = Readings(fields.times("timestamp", timezone), fields.ids("sensor_id"), measures.T.copy())
     return readings, {
@@ -115,8 +125,8 @@ def _readings(parsed: list[Reading], timezone: str) -> tuple[Readings, Faults]:
     }
 
 
-def _orders(parsed: list[Order], timezone: str) -> tuple[Orders, Faults]:
-    fields = _fields(parsed, Order)
+def _orders(chunks: list[Packed], timezone: str) -> tuple[Orders, Faults]:
+    fields = Fields(Order.__struct_fields__, chunks)
     amount = fields.numbers("amount")
     out_of_range = ~(np.abs(amount) <= MAX_AMOUNT)
     amount[out_of_range] = 0
@@ -146,14 +156,15 @@ def _parse_record(message: bytes) -> dict[str, Any]:
     return _decode_object(message)
 
 
-def _records(parsed: list[dict[str, Any]], timezone: str) -> tuple[Records, Faults]:
-    ids = Fields(["id"], [(record["id"],) for record in parsed]).ids("id")
+def _records(chunks: list[list[dict[str, Any]]], timezone: str) -> tuple[Records, Faults]:
+    parsed = list(chain.from_iterable(chunks))
+    ids = Fields(["id"], [Packed.of([(record["id"],) for record in parsed])]).ids("id")
     records = Records(np.full(len(parsed), NO_TIME), ids, np.fromiter(parsed, object, len(parsed)))
     return records, {"The record has no id.": records.entity.sizes == 0}
 
 
 # Not strict, so that a number in quotes, as shop platforms send money, is a number.
-TRAFFIC = Stream("traffic", msgspec.json.Decoder(Reading, strict=False).decode, _readings)
-ORDERS = Stream("orders", msgspec.json.Decoder(Order, strict=False).decode, _orders)
-RECORDS = Stream("records", _parse_record, _records, is_timed_by_log=True)
+TRAFFIC = Stream("traffic", msgspec.json.Decoder(Reading, strict=False).decode, _packed, _readings)
+ORDERS = Stream("orders", msgspec.json.Decoder(Order, strict=False).decode, _packed, _orders)
+RECORDS = Stream("records", _parse_record, list, _records, is_timed_by_log=True)
 STREAMS: dict[str, Stream[Any]] = {stream.name: stream for stream in (TRAFFIC, ORDERS, RECORDS)}

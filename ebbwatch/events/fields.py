@@ -1,7 +1,7 @@
 """Decoded values to columns. Python pays for each value that it touches, so they cross over as MessagePack."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import msgspec
 import numpy as np
@@ -11,21 +11,30 @@ from ebbwatch.events.ids import clean_id, may_need_cleaning
 from ebbwatch.events.texts import Texts
 from ebbwatch.events.times import LARGEST_EPOCH_SECONDS, LATEST, NO_TIME, SECOND, to_ms
 
-# What a value was. A time with no offset travels as TEXT, and OTHER is left to Python.
-MISSING, TRUE, FLOAT, TIME, TEXT, OTHER = range(6)
-_TEXT_BYTES_FOR_EACH_PACKED = 3  # at most: one packed byte holds the number 127
+# What a value was. Whole numbers become TEXT, and a time with no offset travels as TEXT.
+MISSING, TRUE, FLOAT, TIME, TEXT = range(5)
+_TEXT_BYTES_FOR_EACH_PACKED = 3  # at most: one packed byte holds the number -32
+_MINUS, _ZERO = b"-0"
+
+
+class Packed(NamedTuple):
+    rows: int
+    data: bytes  # the rows end to end
+
+    @classmethod
+    def of(cls, rows: list[tuple[Any, ...]]) -> Self:
+        """Each row has under 16 values: None, booleans, numbers, text and datetimes."""
+        try:
+            data = _encode(rows)
+        except OverflowError:  # an id of over 64 bits
+            data = _encode([[str(value) if type(value) is int else value for value in row] for row in rows])
+        return cls(len(rows), data[1 if len(rows) < 16 else 3 if len(rows) < 1 << 16 else 5 :])
 
 
 class Fields:
-    """Rows of under 16 values each: None, booleans, numbers, text and datetimes."""
-
-    def __init__(self, names: Sequence[str], rows: list[tuple[Any, ...]]) -> None:
-        self._names, self._rows = names, rows
-        try:
-            packed = _encode(rows)
-        except OverflowError:  # an id of over 64 bits
-            packed = _encode([[str(value) if type(value) is int else value for value in row] for row in rows])
-        shape = len(names), len(rows)
+    def __init__(self, names: Sequence[str], chunks: list[Packed]) -> None:
+        self._names, packed = names, b"".join([chunk.data for chunk in chunks])
+        shape = len(names), sum(chunk.rows for chunk in chunks)
         self._kinds = np.zeros(shape, np.uint8)
         self._values, self._ends = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
         self._text = np.empty(_TEXT_BYTES_FOR_EACH_PACKED * len(packed), np.uint8)
@@ -51,11 +60,11 @@ class Fields:
             times[kinds == FLOAT] = np.where(time_ms < LATEST, time_ms.round(), 0)
         if self._has(field, TEXT):
             local = np.flatnonzero(kinds == TEXT)
-            times[local] = [to_ms(self._rows[row][field], timezone) for row in local.tolist()]
+            times[local] = [to_ms(text, timezone) for text in self.texts(name)[local].to_list()]
         return times
 
     def texts(self, name: str) -> Texts:
-        """Empty where a value is neither text nor a whole number from 0 up."""
+        """Empty where a value is neither text nor a whole number."""
         field = self._names.index(name)
         ends = self._ends[field]
         if not self._has(field, TEXT):
@@ -67,11 +76,11 @@ class Fields:
         field, ids = self._names.index(name), self.texts(name)
         if not self._seen[field]:
             return ids
-        unclean = may_need_cleaning(ids)
-        if self._has(field, FLOAT) or self._has(field, OTHER):
-            unclean |= (self._kinds[field] == FLOAT) | (self._kinds[field] == OTHER)
-        if len(rows := unclean.nonzero()[0]):
-            return ids.replaced(rows, Texts.of([clean_id(self._rows[row][field]) for row in rows.tolist()]))
+        if len(rows := may_need_cleaning(ids).nonzero()[0]):
+            ids = ids.replaced(rows, Texts.of(list(map(clean_id, ids[rows].to_list()))))
+        if self._has(field, FLOAT):
+            rows = np.flatnonzero(self._kinds[field] == FLOAT)
+            ids = ids.replaced(rows, Texts.of(list(map(clean_id, self.numbers(name)[rows].tolist()))))
         return ids
 
     def _has(self, field: int, kind: int) -> bool:
@@ -84,7 +93,7 @@ _encode = msgspec.msgpack.Encoder().encode
 @kernel
 def _unpack(packed: Bytes, kinds: Bytes, values: Ints, ends: Ints, text: Bytes, seen: Ints) -> None:
     """A value is a float's bits, a time in milliseconds, or a start in `text`. `seen` gets a bit for each kind."""
-    at, used = 5 if packed[0] == 0xDD else 3 if packed[0] == 0xDC else 1, 0
+    at, used = np.int64(0), np.int64(0)
     for row in range(kinds.shape[1]):
         at += 1
         for field in range(kinds.shape[0]):
@@ -113,18 +122,18 @@ def _unpack(packed: Bytes, kinds: Bytes, values: Ints, ends: Ints, text: Bytes, 
                 kind = TRUE
             else:  # a whole number
                 size = 1 << (tag & 3) if 0xCC <= tag <= 0xD3 else 0
-                whole = tag if tag < 0x80 else _number(packed, at, size) if tag <= 0xCF else -1
-                if whole >= 0:
-                    used = _write_digits(text, used, whole)
-                else:
-                    kind = OTHER
+                whole = _number(packed, at, size) if size else tag
+                if tag >= 0xD0:  # below zero, in two's complement
+                    text[used], whole = _MINUS, (1 << 8 * max(size, 1) if size < 8 else 0) - whole
+                    used += 1
+                used = _write_digits(text, used, np.uint64(whole))
             at += size
             kinds[field, row], values[field, row], ends[field, row] = kind, value, used if kind == TEXT else 0
             seen[field] |= 1 << kind
 
 
 @subkernel
-def _number(packed: Bytes, at: int, size: Any) -> Any:
+def _number(packed: Bytes, at: Any, size: Any) -> Any:
     number = np.int64(0)
     for byte in range(at, at + size):
         number = number << 8 | np.int64(packed[np.uint64(byte)])
@@ -132,10 +141,11 @@ def _number(packed: Bytes, at: int, size: Any) -> Any:
 
 
 @subkernel
-def _write_digits(text: Bytes, start: int, number: Any) -> int:
-    end, rest = start + 1, number // 10
+def _write_digits(text: Bytes, start: Any, number: Any) -> Any:
+    ten = np.uint64(10)
+    end, rest = start + 1, number // ten
     while rest:
-        end, rest = end + 1, rest // 10
+        end, rest = end + 1, rest // ten
     for at in range(end - 1, start - 1, -1):
-        text[at], number = 48 + number % 10, number // 10
+        text[at], number = _ZERO + np.int64(number % ten), number // ten
     return end

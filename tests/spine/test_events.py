@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from kafka.partitioner.default import murmur2
 
 from ebbwatch.events.decoding import ORDERS, RECORDS, TRAFFIC
-from ebbwatch.events.fields import Fields
+from ebbwatch.events.fields import Fields, Packed
 from ebbwatch.events.ids import NO_ID, clean_id
 from ebbwatch.events.index import Index
 from ebbwatch.events.sensors import Sensor, SensorMap
@@ -140,7 +140,7 @@ MOMENTS = st.datetimes(datetime(1900, 1, 1), datetime(3000, 1, 1), timezones=st.
 @seeded
 @given(st.lists(st.tuples(IDS, MOMENTS, st.none() | st.floats(allow_nan=False), st.booleans()), max_size=20))
 def test_columns_hold_what_python_reads_from_each_value(rows):
-    fields = Fields(["id", "time", "number", "flag"], rows)
+    fields = Fields(["id", "time", "number", "flag"], [Packed.of(rows[:2]), Packed.of(rows[2:])])
     assert fields.ids("id").to_list() == [clean_id(row[0]) for row in rows]
     assert fields.times("time", "Asia/Tokyo").tolist() == [to_ms(row[1], "Asia/Tokyo") for row in rows]
     np.testing.assert_array_equal(fields.numbers("number"), np.array([row[2] for row in rows], float))
@@ -148,5 +148,13 @@ def test_columns_hold_what_python_reads_from_each_value(rows):
 
 
 def test_a_batch_or_a_text_too_long_for_short_headers_becomes_columns():
-    ids = [*range(70_000), "x" * 70_000]
-    assert Fields(["id"], [(each,) for each in ids]).ids("id").to_list() == list(map(str, ids))
+    ids = [*range(-35_000, 35_000), -(2**63), -(2**31) - 1, 2**63, 2**64 - 1, "x" * 70_000]
+    assert Fields(["id"], [Packed.of([(each,) for each in ids])]).ids("id").to_list() == list(map(str, ids))
+
+
+def test_positions_count_from_the_first_message_of_a_long_batch():
+    messages = [order(customer_id=number) for number in range(1_300)]
+    messages[499], messages[500], messages[1_200] = None, b"{", b'{"ebbwatch_control": "tick"}'
+    decoded = ORDERS.decode(messages)
+    assert (list(decoded.rejected), list(decoded.controls)) == ([499, 500], [1_200])
+    assert decoded.events.entity.to_list() == list(map(str, decoded.positions))
