@@ -36,7 +36,7 @@ def each_share(column: pl.Series, convert: Callable[[pl.Series], pl.Series]) -> 
 def side_by_side(columns: Iterable[pl.Series]) -> pl.DataFrame:
     """A frame whose columns are cut at the same rows. Polars would copy each of any other frame into one chunk."""
     columns = list(columns)
-    sizes = max((column.chunk_lengths() for column in columns), key=len)
+    sizes = max((column.chunk_lengths() for column in columns), key=len, default=[])
     cuts = list(zip(accumulate(sizes, initial=0), sizes, strict=False))
     return pl.DataFrame(
         [
@@ -48,4 +48,4 @@ def side_by_side(columns: Iterable[pl.Series]) -> pl.DataFrame:
 
 def streamed(frame: pl.DataFrame, *columns: pl.Expr) -> pl.DataFrame:
     """`select`, a few thousand rows at a time on every core, so that no step's result is ever held whole."""
-    return frame.lazy().select(columns).collect(engine="streaming")
+    return frame.lazy().select(columns).collect(engine="streaming" if len(frame) >= MANY_ROWS else "in-memory")

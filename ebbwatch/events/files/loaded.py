@@ -20,6 +20,10 @@ class Reject:
     reason: str
     row: str
 
+    @property
+    def line(self) -> int:
+        return int(self.origin.rpartition(" ")[2])
+
 
 @dataclass(frozen=True)
 class Loaded:
@@ -40,9 +44,7 @@ class Loaded:
         """A result for each row of a table, with an empty row wherever the file had one that was set aside."""
         if not self.rejects or self._origins is None:
             return results
-        gaps = [
-            (self._places.index(place), int(line)) for place, line in (r.origin.rsplit(" ", 1) for r in self.rejects)
-        ]
+        gaps = [(self._places.index(reject.origin.rpartition(" ")[0]), reject.line) for reject in self.rejects]
         rows = [results.hstack(self._origins), pl.DataFrame(gaps, self._origins.schema, orient="row")]
         return pl.concat(rows, how="diagonal").sort(FILE, LINE).drop(FILE, LINE)
 

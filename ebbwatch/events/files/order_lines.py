@@ -2,7 +2,6 @@
 
 import logging
 
-import numpy as np
 import polars as pl
 
 from ebbwatch.errors import EbbwatchError
@@ -131,8 +130,8 @@ def _summed(lines: pl.DataFrame) -> pl.DataFrame:
     order = _present(lines, "customer_id", "order_id", "refund_id", "currency", "updated_at", "refund")
     rest = pl.exclude(*order, "timestamp", "amount", IS_VOID).first()
     void = [pl.col(IS_VOID).all()] if IS_VOID in lines else []
-    sums = lines.group_by(order, maintain_order=True).agg(pl.col("timestamp").min(), _AMOUNT.sum(), rest, *void)
-    return sums.select(lines.columns)
+    sums = lines.lazy().group_by(order, maintain_order=True).agg(pl.col("timestamp").min(), _AMOUNT.sum(), rest, *void)
+    return sums.select(lines.columns).collect(engine="streaming")
 
 
 def _latest(orders: pl.DataFrame) -> pl.DataFrame:
@@ -173,8 +172,9 @@ def _may_repeat(frame: pl.DataFrame, columns: list[str]) -> pl.Series:
 
 def _repeats(values: pl.Series) -> pl.Series:
     """Sorting hashes is far quicker than grouping rows."""
-    if values.dtype.is_temporal() and values.is_sorted():
-        return (values == values.shift(1)).fill_null(False) | (values == values.shift(-1)).fill_null(False)
+    if values.dtype.is_temporal() and values.count() == len(values) > 0 and values.is_sorted():
+        same = values[1:] == values[:-1]
+        return pl.concat([pl.Series([False]), same]) | pl.concat([same, pl.Series([False])])
     if values.dtype == pl.String and len(values) >= MANY_ROWS and are_serial(values):
         return pl.repeat(False, len(values), eager=True)
     hashes = each_share(values, pl.Series.hash)

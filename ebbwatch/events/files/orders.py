@@ -19,6 +19,7 @@ from ebbwatch.events.files.options import DEFAULTS, ReadOptions
 from ebbwatch.events.files.order_lines import IS_LINE, IS_VOID, are_lines, occurrence, one_row_an_order, with_ids
 from ebbwatch.events.files.rows import Rows, load
 from ebbwatch.events.files.sources import Source
+from ebbwatch.events.files.values.cells import outside
 from ebbwatch.events.files.values.numbers import CURRENCY
 
 log = logging.getLogger(__name__)
@@ -73,9 +74,10 @@ def _convert(rows: _OrderRows) -> pl.DataFrame:
         order = frame["order_id"]
         rows.ignore(amounts.is_null() & order.is_in(order.filter(amounts.is_not_null()).implode()) & itemised)
     rows.require(frame["amount"], "amount")
-    rows.reject((amounts > MAX_AMOUNT) | (amounts < -MAX_AMOUNT), BAD_AMOUNT)
+    rows.reject(outside(amounts, -MAX_AMOUNT, MAX_AMOUNT), BAD_AMOUNT)
     if product := next(iter(columns.candidates("product")), None):
-        frame = frame.with_columns(product=rows.sheet.frame[product].hash())
+        cells = rows.sheet.frame[product]
+        frame = frame.with_columns(product=cells if cells.dtype == pl.String else cells.hash())
 
     if rows.options.rows or priced_lines or rows.export or "order_id" not in frame:
         lines = rows.options.rows == "lines" if rows.options.rows else priced_lines

@@ -16,10 +16,10 @@ from ebbwatch.events.files.formats.sheet import Sheet
 from ebbwatch.events.files.loaded import FILE, LINE, Loaded, Reject, report
 from ebbwatch.events.files.names import UNITS, UTC_UNITS, Vocabulary, name_and_unit, plain
 from ebbwatch.events.files.options import ReadOptions
-from ebbwatch.events.files.values.cells import AmbiguousError, each_distinct, each_run, unread
+from ebbwatch.events.files.values.cells import AmbiguousError, each_distinct, each_run, outside, unread
 from ebbwatch.events.files.values.dates import are_many_iso, parse_clock, parse_dates
 from ebbwatch.events.files.values.ids import ROUNDED, parse_ids
-from ebbwatch.events.files.values.numbers import SIGNS, parse_numbers
+from ebbwatch.events.files.values.numbers import SIGNS, all_finite, parse_numbers
 from ebbwatch.events.files.values.zones import to_utc
 from ebbwatch.events.ids import MAX_ID_BYTES
 from ebbwatch.events.times import DAY, EARLIEST, HOUR, LATEST, MINUTE
@@ -70,7 +70,7 @@ class Rows:
         """In the field's own unit. Null where the cell says that there is no value."""
         with self.settling(header):
             numbers = parse_numbers(self.cells(header), self.options.decimal, self.sheet.mark, units)
-        if not numbers.is_finite().all():
+        if not all_finite(numbers):
             self.reject(numbers.is_infinite(), "is infinite.", header)
             numbers = numbers.fill_nan(None)
         self._reject_unread(header, numbers, "is not a number.")
@@ -96,9 +96,9 @@ class Rows:
                 wall += (minutes * MINUTE).cast(pl.Int64, strict=False)
         timezone = "UTC" if self.unit(header) in UTC_UNITS else self.options.timezone
         placed, clashes = to_utc(wall, timezone, sensors)
-        times = placed.fill_null(utc) if utc.count() else placed
+        times = placed if not utc.count() else placed.fill_null(utc) if placed.count() else utc
         self._reject_unread(header, times, "is not a time. Write it like 2024-03-18 07:30.")
-        self.reject((times < EARLIEST) | (times >= LATEST), "is not between 1971 and 2199.", header)
+        self.reject(outside(times, EARLIEST, LATEST - 1), "is not between 1971 and 2199.", header)
         self.reject(
             clashes,
             f"never happened in {timezone}, and the next hour has its own reading. "
@@ -151,7 +151,7 @@ class Rows:
         if (failed >= FEW_ROWS and failed > total / 2) or (out.all() and (failed or not self._ignored.all())):
             self._stop(max(failed, 1) if not out.all() else total, total)
         sheet.broken += self._rejects()
-        sheet.broken.sort(key=lambda reject: int(reject.origin.rpartition(" ")[2]))
+        sheet.broken.sort(key=lambda reject: reject.line)
         frame = side_by_side([*frame, sheet.lines.alias(LINE)])
         return frame.filter(~out) if out.any() else frame
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 
 import polars as pl
 
+from ebbwatch.events.files.chunks import side_by_side, streamed
 from ebbwatch.events.files.columns import match_header
 from ebbwatch.events.files.formats import open_sheets
 from ebbwatch.events.files.formats.header import Expected
@@ -17,7 +18,7 @@ from ebbwatch.events.files.sources import Source
 from ebbwatch.events.files.values.cells import MISSING, as_text, each_distinct, is_missing, unread
 from ebbwatch.events.files.values.dates import parse_dates
 from ebbwatch.events.files.values.ids import parse_ids
-from ebbwatch.events.files.values.numbers import MARKS, parse_numbers
+from ebbwatch.events.files.values.numbers import MARKS, all_finite, parse_numbers
 from ebbwatch.events.schemas import AS_WRITTEN
 from ebbwatch.events.times import DAY
 
@@ -59,8 +60,8 @@ def read_table(
     def convert(rows: Rows) -> pl.DataFrame:
         renamed = _renamed(rows, names)
         names.update(dict.fromkeys(renamed.values()))  # later files follow the first
-        frame = pl.DataFrame(
-            {name: _typed(rows, header, is_id(header), name in text) for header, name in renamed.items()}
+        frame = side_by_side(
+            _typed(rows, header, is_id(header), name in text).alias(name) for header, name in renamed.items()
         )
         numbers = sum(dtype.is_numeric() for dtype in frame.dtypes)
         rows.notes.append(f"{counted(frame.width, 'column')}, {numbers:,} of them numbers")
@@ -121,12 +122,21 @@ def _as_written(rows: Rows, renamed: dict[str, str], frame: pl.DataFrame) -> dic
 
 def _ids(cells: pl.Series) -> pl.Series:
     """Numbers, unless that would lose something."""
-    numbers = cells.cast(pl.Int64, strict=False)
-    if numbers.count() < cells.count():
+    if (numbers := _integers(cells)) is None:
         cells = parse_ids(cells)[0]
-        numbers = cells.cast(pl.Int64, strict=False)
-    padded = (cells.str.starts_with("0") & (numbers != 0)).any()
-    return cells if padded or numbers.count() < cells.count() else numbers
+        if (numbers := _integers(cells)) is None:
+            return cells
+    starts_with_zero = streamed(cells.to_frame(), pl.first().str.starts_with("0")).to_series()
+    return cells if (numbers.filter(starts_with_zero) != 0).any() else numbers
+
+
+def _integers(cells: pl.Series) -> pl.Series | None:
+    """If every cell casts to one. The first cells spare most other columns a whole pass."""
+    for part in (cells.head(100), cells):
+        whole = streamed(part.to_frame(), pl.first().cast(pl.Int64, strict=False)).to_series()
+        if whole.count() < part.count():
+            return None
+    return whole
 
 
 def _iso_dates(rows: Rows, header: str, words: pl.Series) -> pl.Series:
@@ -147,7 +157,7 @@ def _numbers(rows: Rows, header: str, cells: pl.Series) -> pl.Series | None:
     sample = sample.filter(~is_missing(sample))
     if sample.str.contains(r"\d").sum() <= len(sample) / 2 and len(sample):
         return None
-    if (whole := cells.cast(pl.Int64, strict=False)).count() == cells.count() > 0:
+    if cells.count() and (whole := _integers(cells)) is not None:
         return whole
     if len(sample) and not any(parse_numbers(sample, mark, mark).count() for mark in MARKS):
         return None
@@ -163,7 +173,7 @@ def _numbers(rows: Rows, header: str, cells: pl.Series) -> pl.Series | None:
 
 
 def _finite(rows: Rows, header: str, numbers: pl.Series) -> pl.Series:
-    if numbers.is_finite().all():
+    if all_finite(numbers):
         return numbers
     _report(rows, header, numbers.is_infinite())
     return pl.select(pl.when(numbers.is_finite()).then(numbers)).to_series()
@@ -180,10 +190,11 @@ def _report(rows: Rows, header: str, strays: pl.Series) -> None:
 
 def _whole_if_possible(numbers: pl.Series) -> pl.Series:
     """So that a class is 1 whether a program wrote 1 or 1.0."""
-    if (numbers.head(100) % 1 != 0).any():
+    if not numbers.count() or (numbers.head(100) % 1 != 0).any():
         return numbers
-    whole = numbers.cast(pl.Int64, strict=False)
-    return whole if whole.count() == numbers.count() > 0 and (whole == numbers).all() else numbers
+    cast = pl.first().cast(pl.Int64, strict=False)
+    whole, same = streamed(numbers.to_frame(), cast, (cast == pl.first()).alias("ebbwatch:same"))
+    return whole if whole.count() == numbers.count() and same.all() else numbers
 
 
 def _tidy_text(cells: pl.Series) -> pl.Series:

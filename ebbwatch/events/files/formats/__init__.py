@@ -4,13 +4,14 @@ import math
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import charset_normalizer
 import polars as pl
 
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.files.formats.delimited import read_delimited
+from ebbwatch.events.files.formats.delimited import Delimited
 from ebbwatch.events.files.formats.header import Expected
 from ebbwatch.events.files.formats.objects import is_json, read_objects
 from ebbwatch.events.files.formats.sheet import FRAME, Sheet
@@ -19,6 +20,7 @@ from ebbwatch.events.files.options import ReadOptions
 from ebbwatch.events.files.sources import ZIP, Source, damaged, read_files
 
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+LARGE_BYTES = 2**24
 
 _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x19]")
@@ -67,10 +69,21 @@ def _open(name: str, data: bytes, options: ReadOptions, expected: Expected) -> S
             return Sheet.of_frame(name, pl.read_parquet(data))
         except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
             raise damaged(name) from None
+    return _open_text(name, data, options, expected)
+
+
+def _open_text(name: str, data: bytes, options: ReadOptions, expected: Expected) -> Sheet:
+    begun = None
+    if len(data) > LARGE_BYTES and not is_json(data):  # decoding keeps one core busy, and mostly changes nothing
+        with suppress(EbbwatchError, pl.exceptions.PolarsError):
+            begun = Delimited(name, data, options.decimal, expected)
     text, encoding = _as_utf8(name, data, options.encoding)
     if not text or text.isspace():
         raise EbbwatchError(f"{name} is empty, so check the export that made it.")
-    sheet = read_objects(name, text) if is_json(text) else read_delimited(name, text, options.decimal, expected)
+    if is_json(text):
+        sheet = read_objects(name, text)
+    else:
+        sheet = (begun if begun and encoding == "utf_8" else Delimited(name, text, options.decimal, expected)).sheet()
     sheet.notes += [f"{encoding} text"] if encoding != "utf_8" else []
     return sheet
 

@@ -1,6 +1,7 @@
 """Text whose columns are set apart by spaces."""
 
 import re
+from codecs import BOM_UTF8
 
 import polars as pl
 
@@ -14,7 +15,7 @@ CELLS = (
 
 def to_tabs(text: bytes, cell: str, header_row: int) -> bytes:
     """The same lines, with a tab between cells."""
-    lines = pl.read_lines(text).to_series()
+    lines = pl.read_lines(text.removeprefix(BOM_UTF8)).to_series()
     spans = [match.span() for match in re.finditer(cell, lines[header_row])]
     cells = lines.str.extract_all(cell)
     rows = cells.list.join("\t")

@@ -7,6 +7,7 @@ from itertools import chain
 
 import polars as pl
 
+from ebbwatch.events.files.formats.ending import CUT_SHORT
 from ebbwatch.events.files.formats.sheet import count_from
 from ebbwatch.events.files.loaded import Reject
 
@@ -61,7 +62,7 @@ def _row_at(lines: pl.Series, at: int, separator: str) -> tuple[list[str] | None
 
 def _explain(cells: list[str] | None, width: int, last: bool) -> str:
     if last and (cells is None or len(cells) < width):
-        return "The file is cut short in this row. Download or export it again."
+        return CUT_SHORT
     if cells is None:
         return "A quote is never closed. Close it, or remove it."
     advice = "Put quotes around a value that holds the separator." if len(cells) > width else "Give every cell."

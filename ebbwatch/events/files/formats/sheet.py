@@ -58,7 +58,7 @@ class Sheet:
         first = self.frame.to_series()
         if first.has_nulls() or (first.dtype == pl.String and self.frame.to_series(-1).has_nulls()):
             self._drop_blank_rows()
-        if first.dtype == pl.String and (self.frame.to_series() == first.name).any():
+        if first.dtype == pl.String and self.frame.select(pl.first() == first.name).to_series().any():
             cells = [(column.cast(pl.String) == column.name).fill_null(False) for column in self.frame[:, :3]]
             self.keep(~pl.select(pl.all_horizontal(cells)).to_series())
         if len(self.frame) > 1:

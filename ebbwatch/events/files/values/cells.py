@@ -30,6 +30,10 @@ def unread(cells: pl.Series, values: pl.Series) -> pl.Series:
     return empty.scatter(rows, ~each_distinct(cells[rows], is_missing)) if len(rows) else empty
 
 
+def outside(values: pl.Series, low: float, high: float) -> pl.Series:
+    return values.to_frame().select(~pl.first().is_between(low, high)).to_series()
+
+
 def as_text(cells: pl.Series) -> pl.Series:
     """Trimmed, and without the guards that keep text as text in a spreadsheet: '=a and ="007"."""
     text = cells.cast(pl.String).str.strip_chars()
@@ -37,7 +41,7 @@ def as_text(cells: pl.Series) -> pl.Series:
 
 
 def each_distinct(cells: pl.Series, convert: Callable[[pl.Series], pl.Series]) -> pl.Series:
-    distinct = cells.unique(maintain_order=True).drop_nulls()
+    distinct = cells.to_frame().select(pl.first().unique(maintain_order=True)).to_series().drop_nulls()
     converted = convert(distinct)
     if converted.dtype == cells.dtype and converted.equals(distinct):
         return cells

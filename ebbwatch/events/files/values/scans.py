@@ -91,13 +91,17 @@ def _scan(cells: pl.Series, work: Callable[[Ints, Ints, slice], Result]) -> list
     return in_threads(on_chunk, list(zip(chunks, accumulate(map(len, chunks), initial=0), strict=False)))
 
 
-@intrinsic
-def _byte(_: Any, address: Any) -> Any:
-    def load(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer = builder.inttoptr(arguments[0], context.get_value_type(types.CPointer(types.uint8)))
-        return builder.zext(builder.load(pointer), context.get_value_type(types.int64))
+def _loader(kind: Any) -> Callable[[int], int]:
+    """For kernels, a function that reads a number of this kind at an address."""
 
-    return types.int64(types.int64), load
+    def load(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = builder.inttoptr(arguments[0], context.get_value_type(types.CPointer(kind)))
+        return context.cast(builder, builder.load(pointer, align=1), kind, types.int64)
+
+    return intrinsic(lambda _, address: (types.int64(types.int64), load))  # type: ignore[no-any-return]
+
+
+_byte, _word = _loader(types.uint8), _loader(types.int64)
 
 
 @subkernel
@@ -141,18 +145,15 @@ def _serial_ends(views: Ints, buffers: Ints) -> tuple[int, int]:
 
 @kernel
 def _read_times(views: Ints, buffers: Ints, month_starts: Ints, times: Ints, kinds: Ints) -> None:
+    written, day = (0, 0), -1  # the last date, which most rows share
     for row in range(len(views)):
         at, size = _cell(views, buffers, row)
         end = at + size
         times[row], kinds[row] = 0, UNREAD
-        if size < 10 or _byte(at + 4) != _DASH or _byte(at + 7) != _DASH:
+        if size < 10:
             continue
-        year, month, day = 100 * _pair(at) + _pair(at + 2), _pair(at + 5), _pair(at + 8)
-        if not (1970 <= year < 2200 and 1 <= month <= 12):
-            continue
-        month += 12 * (year - 1970) - 1
-        if not 1 <= day <= month_starts[month + 1] - month_starts[month]:
-            continue
+        if (_word(at), _word(at + 2)) != written:
+            written, day = (_word(at), _word(at + 2)), _day(at, month_starts)
         clock = offset = 0
         at += 10
         if end - at >= 6 and (_byte(at) == _SPACE or _byte(at) == _T):
@@ -160,9 +161,20 @@ def _read_times(views: Ints, buffers: Ints, month_starts: Ints, times: Ints, kin
             offset = _offset(at, end) if at < end else 0
         elif at < end:
             continue
-        if clock >= 0 and abs(offset) < DAY:
-            times[row] = (month_starts[month] + day - 1) * DAY + clock - offset
+        if day >= 0 and clock >= 0 and abs(offset) < DAY:
+            times[row] = day * DAY + clock - offset
             kinds[row] = UTC if at < end else WALL
+
+
+@subkernel
+def _day(at: int, month_starts: Ints) -> int:
+    """2024-03-18 in days since 1970, or a negative number."""
+    year, month, day = 100 * _pair(at) + _pair(at + 2), _pair(at + 5), _pair(at + 8)
+    if not (1970 <= year < 2200 and 1 <= month <= 12 and _byte(at + 4) == _DASH and _byte(at + 7) == _DASH):
+        return -1
+    month += 12 * (year - 1970) - 1
+    days: int = month_starts[month] + day - 1
+    return days if day >= 1 and days < month_starts[month + 1] else -1
 
 
 @subkernel
@@ -193,7 +205,7 @@ def _offset(at: int, end: int) -> int:
     if not (size == 3 or size == 5 or (size == 6 and _byte(at + 3) == _COLON)):
         return DAY
     sign, hours, minutes = _byte(at), _pair(at + 1), _pair(end - 2) if size > 3 else 0
-    if not ((sign == _PLUS or sign == _DASH) and hours >= 0 and 0 <= minutes < 60):
+    if not (sign in (_PLUS, _DASH) and hours >= 0 and 0 <= minutes < 60):
         return DAY
     return (hours * HOUR + minutes * MINUTE) * (1 if sign == _PLUS else -1)
 
