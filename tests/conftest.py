@@ -109,6 +109,11 @@ def embedded_settings(tmp_path, namespace):
     return Settings(state=str(tmp_path / "state.db"), namespace=namespace, partitions=4)
 
 
+@pytest.fixture(params=["embedded", "live"])
+def settings(request):
+    return request.getfixturevalue(f"{request.param}_settings")
+
+
 @pytest.fixture(scope="session")
 def environment_of():
     """`environment_of(settings)` gives the EBBWATCH_* variables that hand these settings to a command."""

@@ -22,7 +22,7 @@ from ebbwatch.state import open_store, queries
 from ebbwatch.state.catalogue import Catalogue
 from ebbwatch.state.journal import Journal, digest
 from tests.ops import forked
-from tests.ops.support import until
+from tests.support import until
 
 SEED = int(os.environ.get("FAULT_SEED", 0))
 SLICES = 12  # of the events that are sent around each fault, so that it meets a worker that is busy

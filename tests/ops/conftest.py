@@ -4,12 +4,8 @@ import pytest
 
 from ebbwatch.consumers import delivery, pulse, worker
 from ebbwatch.producers.simulated_shop import simulate_shop
-from tests.ops.support import NOON, Receiver, Scripted
-
-
-@pytest.fixture(params=["embedded", "live"])
-def settings(request):
-    return request.getfixturevalue(f"{request.param}_settings")
+from tests.ops.support import Receiver, Scripted
+from tests.support import NOON
 
 
 @pytest.fixture(autouse=True)

@@ -3,11 +3,11 @@
 import json
 import threading
 import time
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
-from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
+from confluent_kafka import TopicPartition
 from confluent_kafka.admin import AdminClient
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -17,16 +17,13 @@ from ebbwatch.engine.processor import Effects, Processor, Setup
 from ebbwatch.events.alerts import Alert
 from ebbwatch.events.decoding import ORDERS
 from ebbwatch.events.schemas import Control
-from ebbwatch.events.sensors import SensorMap
-from ebbwatch.events.texts import Texts
-from ebbwatch.events.times import HOUR, to_ms
-from ebbwatch.producers.kafka import confluent_config, topic_partitions
+from ebbwatch.events.times import HOUR
+from ebbwatch.producers.kafka import confluent_config
 from ebbwatch.producers.publisher import open_publisher
-from ebbwatch.producers.routing import partitions_of
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store, queries
+from tests.support import NOON, messages_in
 
-NOON = to_ms("2024-03-04T12:00")
 SECRET = "whsec_" + "c2VjcmV0" * 4
 
 
@@ -53,15 +50,6 @@ def changed(settings, **changes):
     return Settings(**settings.model_dump(exclude_unset=True) | changes)
 
 
-def until(condition, timeout_s=120):
-    """Wait for a true value, and give it. The limit is only there to end a test that has failed."""
-    deadline = time.monotonic() + timeout_s
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "it never came true"
-        time.sleep(0.03)
-    return value
-
-
 @contextmanager
 def running(settings, stream="orders", setup=None, **options):
     """A worker on a thread. An error that ends it is in `worker.failure`, and fails the test unless it is cleared."""
@@ -85,23 +73,6 @@ def running(settings, stream="orders", setup=None, **options):
                 raise worker.failure
 
 
-def drain(settings, stream="orders", setup=None, **options):
-    with Worker(settings, stream, setup or Setup(), **options) as worker:
-        worker.run(drain=True)
-    return worker
-
-
-def order(customer, **fields):
-    return json.dumps({"timestamp": NOON, "customer_id": customer, "amount": 10, **fields}).encode()
-
-
-def send(settings, customers, messages=None, shift=0, stream="orders"):
-    """Each customer's message, or an order, to their partition or to one `shift` beyond it."""
-    with open_publisher(settings, stream) as publisher:
-        homes = (partitions_of(Texts.of(customers), SensorMap(), publisher.partitions) + shift) % publisher.partitions
-        publisher.send(homes.tolist(), customers, messages or list(map(order, customers)))
-
-
 def heads(settings, stream="orders"):
     with open_store(settings) as store:
         return queries.heads(store, stream)
@@ -113,17 +84,7 @@ def counts(settings, stream="orders"):
 
 def topic(settings, name):
     """Every key and value in a topic."""
-    unread, messages = set(range(topic_partitions(settings, name))), []
-    options = {"group.id": "reader", "enable.partition.eof": True, "enable.auto.commit": False, "fetch.wait.max.ms": 10}
-    with closing(Consumer(confluent_config(settings) | options)) as consumer:
-        consumer.assign([TopicPartition(settings.topic(name), number, OFFSET_BEGINNING) for number in unread])
-        while unread:
-            for message in consumer.consume(10_000, 0.05):
-                if message.error():
-                    unread.discard(message.partition())
-                else:
-                    messages.append(((message.key() or b"").decode(), message.value()))
-    return messages
+    return [((message.key() or b"").decode(), message.value()) for message in messages_in(settings, name)]
 
 
 def expire(settings, before_offset):

@@ -19,21 +19,8 @@ from ebbwatch.producers.publisher import open_publisher
 from ebbwatch.settings import load_settings
 from ebbwatch.state import open_store, queries
 from ebbwatch.state.catalogue import Catalogue
-from tests.ops.support import (
-    Scripted,
-    changed,
-    counts,
-    drain,
-    expire,
-    heads,
-    metric,
-    order,
-    raise_alert,
-    running,
-    send,
-    topic,
-    until,
-)
+from tests.ops.support import Scripted, changed, counts, expire, heads, metric, raise_alert, running, topic
+from tests.support import drain, order, send, until
 
 
 @pytest.fixture

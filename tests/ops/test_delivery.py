@@ -10,11 +10,12 @@ import httpx
 import pytest
 
 from devtools.servers import Alertmanager, free_port
-from ebbwatch.consumers.delivery import courier
+from ebbwatch.consumers.delivery import courier, posting
 from ebbwatch.consumers.delivery import receiver as receiver_module
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.settings import load_settings
-from tests.ops.support import SECRET, changed, drain, metric, raise_alert, running, send, topic, until
+from tests.ops.support import SECRET, changed, metric, raise_alert, running, topic
+from tests.support import drain, send, until
 
 pytestmark = pytest.mark.usefixtures("scripted", "quick_retries")
 DAY_S = 86_400
@@ -43,7 +44,7 @@ def test_a_retry_keeps_its_id_is_signed_afresh_and_heeds_retry_after(hooked, rec
 
 
 def test_a_hung_receiver_holds_up_nothing_else_and_loses_nothing(live_settings, new_receiver, monkeypatch):
-    monkeypatch.setattr(receiver_module, "TIMEOUT_SECONDS", 300)  # or a slow machine would see a repeat
+    monkeypatch.setattr(posting, "TIMEOUT_SECONDS", 300)  # or a slow machine would see a repeat
     hung, well = new_receiver(), new_receiver()
     hung.gate.clear()
     routes = [{"name": "hung", "webhook": hung.url}, {"name": "well", "webhook": well.url}]

@@ -18,7 +18,8 @@ from ebbwatch.models.folder import Model
 from ebbwatch.offline.traffic.train import train
 from ebbwatch.producers.produce import produce
 from ebbwatch.producers.simulated_roads import simulate_roads
-from tests.ops.support import NOON, changed, running, until
+from tests.ops.support import changed, running
+from tests.support import NOON, until
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"

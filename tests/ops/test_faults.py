@@ -13,7 +13,8 @@ from ebbwatch.models.folder import Model
 from ebbwatch.producers.publisher import open_publisher
 from ebbwatch.producers.simulated_roads import simulate_roads
 from tests.ops.chaos import Chaos, distinct, messy, outcome
-from tests.ops.support import NOON, SECRET, changed, drain, topic
+from tests.ops.support import SECRET, changed, topic
+from tests.support import NOON, drain
 
 WORKER_FAULTS = ["join", "kill", "pause", "leave", "kill", "leave"]
 SERVER_FAULTS = ["restart_redis", "fill_redis", "roll_redis_back", "restart_kafka"]

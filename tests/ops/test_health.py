@@ -15,7 +15,8 @@ from ebbwatch.errors import EbbwatchError
 from ebbwatch.models.folder import Model
 from ebbwatch.producers import kafka
 from tests.ops import forked
-from tests.ops.support import Scripted, changed, counts, drain, metric, raise_alert, running, samples, send, until
+from tests.ops.support import Scripted, changed, counts, metric, raise_alert, running, samples
+from tests.support import drain, send, until
 
 
 def series(worker):

@@ -19,7 +19,7 @@ from ebbwatch.settings import Settings
 from ebbwatch.state import open_store
 from ebbwatch.state.journal import Journal, digest
 from ebbwatch.state.store import Shard
-from tests.ops.support import NOON
+from tests.support import NOON
 
 EVENT = f'"timestamp": {NOON}, "customer_id": "1", "sensor_id": "M1-01"'
 BAD = {

@@ -2,7 +2,7 @@ from contextlib import closing
 from unittest import mock
 
 from ebbwatch.consumers.kafka_source import KafkaSource
-from tests.ops.support import send, until
+from tests.support import send, until
 
 
 def test_the_client_is_given_only_numbered_offsets(live_settings):

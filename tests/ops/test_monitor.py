@@ -23,7 +23,8 @@ from ebbwatch.producers.frames import send_frame
 from ebbwatch.producers.publisher import open_publisher
 from ebbwatch.producers.simulated_records import simulate_records
 from ebbwatch.state.head import Head
-from tests.ops.support import NOON, changed, counts, heads, running, send, topic, until
+from tests.ops.support import changed, counts, heads, running, topic
+from tests.support import NOON, send, until
 
 HOUR_S = 3600
 

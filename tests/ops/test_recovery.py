@@ -17,7 +17,8 @@ from ebbwatch.producers.kafka import topic_partitions
 from ebbwatch.state import open_store
 from ebbwatch.state.catalogue import Catalogue
 from ebbwatch.state.store import Commit, Shard
-from tests.ops.support import changed, counts, done, drain, expire, heads, metric, order, running, send, topic, until
+from tests.ops.support import changed, counts, done, expire, heads, metric, running, topic
+from tests.support import drain, order, send, until
 
 pytestmark = pytest.mark.usefixtures("scripted")
 CUSTOMERS = [f"c{number}" for number in range(40)]

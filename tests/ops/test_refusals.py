@@ -6,7 +6,8 @@ from ebbwatch.consumers.commands import submit
 from ebbwatch.consumers.delivery import refused
 from ebbwatch.engine.processor import Effects
 from ebbwatch.events.schemas import ERASE, Control
-from tests.ops.support import SECRET, Scripted, changed, drain, metric, raise_alert, running, until
+from tests.ops.support import SECRET, Scripted, changed, metric, raise_alert, running
+from tests.support import drain, until
 
 pytestmark = pytest.mark.usefixtures("scripted", "quick_retries")
 

@@ -8,7 +8,8 @@ from ebbwatch.consumers.rejects import discard_rejects, read_rejects, replay_rej
 from ebbwatch.engine.processor import Setup
 from ebbwatch.state import open_store, queries
 from ebbwatch.state.sqlite_store import SqliteStore
-from tests.ops.support import changed, counts, drain, expire, order, send, topic
+from tests.ops.support import changed, counts, expire, topic
+from tests.support import drain, order, send
 
 POUNDS = Setup(site_choices={"currency": "GBP"})
 AND_DOLLARS = Setup(site_choices={"currency": "GBP", "rates": {"USD": 0.5}})

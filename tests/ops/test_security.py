@@ -7,7 +7,8 @@ import pytest
 from devtools.servers import Kafka, Redis, free_port
 from ebbwatch.consumers.metrics import exposition
 from ebbwatch.producers import kafka
-from tests.ops.support import changed, counts, drain, raise_alert, send, topic
+from tests.ops.support import changed, counts, raise_alert, topic
+from tests.support import drain, send
 
 pytestmark = pytest.mark.usefixtures("scripted")
 PASSWORD = "hunter2-secret"

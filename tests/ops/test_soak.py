@@ -16,7 +16,8 @@ from ebbwatch.events.times import DAY
 from ebbwatch.producers.frames import send_frame
 from ebbwatch.producers.publisher import open_publisher
 from tests.ops import forked
-from tests.ops.support import changed, counts, until
+from tests.ops.support import changed, counts
+from tests.support import until
 
 EVENTS = int(os.environ.get("SOAK_EVENTS", 20_000_000))
 CUSTOMERS, DAYS, STEPS = EVENTS // 400, 2_000, 20

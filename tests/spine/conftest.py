@@ -3,11 +3,6 @@ import pytest
 from ebbwatch.state import open_store
 
 
-@pytest.fixture(params=["embedded", "live"])
-def settings(request):
-    return request.getfixturevalue(f"{request.param}_settings")
-
-
 @pytest.fixture(params=["sqlite", "redis"])
 def store(request, embedded_settings):
     if request.param == "redis":

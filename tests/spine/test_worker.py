@@ -18,16 +18,13 @@ from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.alerts import Alert
 from ebbwatch.events.decoding import ORDERS
 from ebbwatch.events.schemas import MARK, TICK, USE_MODEL, Control
-from ebbwatch.events.texts import Texts
-from ebbwatch.events.times import HOUR, NEVER, SECOND, to_ms
+from ebbwatch.events.times import HOUR, NEVER, SECOND
 from ebbwatch.models.folder import Manifest, Model
-from ebbwatch.producers.publisher import open_publisher
 from ebbwatch.state import open_store, queries
 from ebbwatch.state.catalogue import Catalogue
 from ebbwatch.state.head import MARKS, OPEN_ALERTS
 from ebbwatch.state.store import Shard
-
-NOON = to_ms("2024-03-04T12:00")
+from tests.support import NOON, order, send
 
 
 class Counting(Processor):
@@ -55,16 +52,6 @@ class Counting(Processor):
 @pytest.fixture(autouse=True)
 def _counting(monkeypatch):
     monkeypatch.setattr(worker_module, "processor_for", lambda _: Counting)
-
-
-def order(customer):
-    return json.dumps({"timestamp": NOON, "customer_id": customer, "amount": 1}).encode()
-
-
-def send(settings, customers, shift=0):
-    with open_publisher(settings, "orders") as publisher:
-        homes = (Texts.of(customers).partitions(publisher.partitions) + shift) % publisher.partitions
-        publisher.send(homes.tolist(), customers, list(map(order, customers)))
 
 
 def drain(settings):

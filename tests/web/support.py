@@ -1,6 +1,5 @@
 """A running server, and small stories to send to it."""
 
-import time
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -15,18 +14,10 @@ from ebbwatch.events.times import to_ms
 from ebbwatch.producers.simulated_roads import simulate_roads
 from ebbwatch.web.backend.workers import EmbeddedWorkers
 from ebbwatch.web.server import serving, setups_of
+from tests.support import until
 
 MARKUP = "<img src=x onerror=alert(1)>\"'&/%{x}"
 READ, WRITE = "read-token-for-tests", "write-token-for-tests"
-
-
-def eventually(look, seconds=60):
-    """The first true result. The patience is for a first run, which compiles the kernels."""
-    deadline = time.monotonic() + seconds
-    while not (found := look()):
-        assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.05)
-    return found
 
 
 class Site(httpx.Client):
@@ -42,7 +33,7 @@ class Site(httpx.Client):
         expected = self.count(stream) + len(frame)
         receipt = self.post(f"/v1/events/{stream}", content=frame.write_ndjson()).json()
         assert receipt == {"accepted": len(frame), "rejected": []}
-        eventually(lambda: self.count(stream) >= expected)
+        until(lambda: self.count(stream) >= expected)
 
     def count(self, stream):
         return sum(self.backend.status.of(stream).events.values())
@@ -57,7 +48,7 @@ def running_site(settings, models=(), sensors=None):
             consumers = opened.enter_context(closing(EmbeddedWorkers()))
             for stream, setup in setups.items():
                 consumers.start(Worker(settings, stream, setup))
-            eventually(lambda: all(worker.ready for worker in consumers.running.values()))
+            until(lambda: all(worker.ready for worker in consumers.running.values()))
         yield opened.enter_context(Site(opened.enter_context(serving(settings, setups, port=0))))
 
 

@@ -19,7 +19,8 @@ from ebbwatch.events.files import ReadOptions, read_incidents
 from ebbwatch.models.tables.scorer import score_records
 from ebbwatch.web.backend import alerts as alert_search
 from ebbwatch.web.backend.intake import MAX_EVENTS
-from tests.web.support import eventually, running_site
+from tests.support import until
+from tests.web.support import running_site
 
 ODD_ID = "a/b ?#%\n\N{SNOWMAN}"
 
@@ -36,7 +37,7 @@ def site(servers, new_settings, models, orders):
     with running_site(new_settings(**servers), models) as site:
         site.send_events("orders", orders)
         ids = orders["customer_id"].drop_nulls().unique()
-        eventually(lambda: all(site.get(f"/v1/customers/{quote(each, safe='')}").is_success for each in ids[:20]))
+        until(lambda: all(site.get(f"/v1/customers/{quote(each, safe='')}").is_success for each in ids[:20]))
         yield site
 
 
@@ -65,7 +66,7 @@ def test_one_event_an_array_and_lines_all_reach_the_books(site, order):
     event = order(ODD_ID)
     bodies = json.dumps(event, indent=2), json.dumps([event, event]), "\ufeff" + f"{json.dumps(event)}\r\n\r\n" * 3
     assert [site.post("/v1/events/orders", content=body).json()["accepted"] for body in bodies] == [1, 2, 3]
-    eventually(lambda: customer(site, ODD_ID).get("orders") == 6)
+    until(lambda: customer(site, ODD_ID).get("orders") == 6)
     assert customer(site, ODD_ID)["net_spend"] == 60
     assert [entry["amount"] for entry in site.read("/v1/history", customer_id=ODD_ID)["ledger"]] == [10] * 6
 
@@ -81,8 +82,8 @@ def test_refused_events_are_named_and_kept_and_the_rest_go_on(site, order):
     reasons = {each["index"]: each["reason"] for each in response.json()["rejected"]}
     assert list(reasons) == [0, 2, 3, 4, 6]
     assert "amount" in reasons[4]
-    eventually(lambda: customer(site, "mixed").get("orders") == 2)
-    eventually(lambda: set(reasons.values()) <= {each.reason for each in read_rejects(site.backend.settings)})
+    until(lambda: customer(site, "mixed").get("orders") == 2)
+    until(lambda: set(reasons.values()) <= {each.reason for each in read_rejects(site.backend.settings)})
 
 
 @pytest.mark.parametrize(
@@ -98,7 +99,7 @@ def test_a_control_record_sent_as_an_event_is_not_obeyed(site, order):
     before = site.backend.status.of("orders")
     response = site.post("/v1/events/orders", json={"ebbwatch_control": "tick", "time": 4_000_000_000_000})
     assert response.status_code == 422
-    eventually(lambda: site.backend.status.of("orders").events["rejected"] > before.events["rejected"])
+    until(lambda: site.backend.status.of("orders").events["rejected"] > before.events["rejected"])
     assert site.backend.status.of("orders").clock.year == before.clock.year
 
 
@@ -106,7 +107,7 @@ def test_requests_that_come_together_each_count_once(site, order):
     with ThreadPoolExecutor(8) as pool:
         receipts = list(pool.map(lambda _: site.post("/v1/events/orders", json=order("busy")).json(), range(40)))
     assert receipts == [{"accepted": 1, "rejected": []}] * 40
-    eventually(lambda: customer(site, "busy").get("orders") == 40)
+    until(lambda: customer(site, "busy").get("orders") == 40)
 
 
 def test_the_at_risk_list_pages_by_value_and_exports_whole(site):
@@ -117,7 +118,7 @@ def test_the_at_risk_list_pages_by_value_and_exports_whole(site):
             exported["customer_id"].str.strip_prefix("'").to_list() == [row["customer_id"] for row in listed] and listed
         )
 
-    listed = eventually(agreeing)
+    listed = until(agreeing)
     values = [row["value_at_risk"] for row in listed]
     assert len({row["customer_id"] for row in listed}) == len(listed) > 100
     assert values == sorted(values, reverse=True)
@@ -138,8 +139,8 @@ def test_other_rankings_agree_with_a_group_by(site, orders):
 
 
 def test_alerts_filter_and_page_without_gap_or_repeat(site, monkeypatch):
-    until = "2026-03-01T00:00:00Z"
-    everything = every_page(site, "/v1/alerts", limit=500, until=until)
+    end = "2026-03-01T00:00:00Z"
+    everything = every_page(site, "/v1/alerts", limit=500, until=end)
     starts = [datetime.fromisoformat(each["started_at"]) for each in everything]
     assert len({each["id"] for each in everything}) == len(everything) > 30
     assert starts == sorted(starts, reverse=True)
@@ -158,7 +159,7 @@ def test_alerts_filter_and_page_without_gap_or_repeat(site, monkeypatch):
         ),
         ({"severity": "critical"}, []),
     ]:
-        assert every_page(site, "/v1/alerts", limit=9, until=until, **query) == wanted, query
+        assert every_page(site, "/v1/alerts", limit=9, until=end, **query) == wanted, query
     assert site.get("/v1/alerts", params={"cursor": "nonsense"}).status_code == 400
     assert site.get("/v1/alerts", params={"kind": "nonsense"}).status_code == 422
 
@@ -250,7 +251,7 @@ def test_records_are_scored_at_once_or_on_the_stream(site, models, records):
     assert (receipt["accepted"], receipt["rejected"]) == (100, [{"index": 100, "reason": results[2]["error"]}])
     flagged = {str(each["id"]) for each in results if each.get("flagged")}
     assert flagged
-    eventually(
+    until(
         lambda: (
             {each["entity"] for each in every_page(site, "/v1/alerts", kind="record.flagged", status="open")} == flagged
         )
@@ -287,6 +288,6 @@ def test_the_console_never_adds_currencies(new_settings, models, order):
     with running_site(new_settings(), models[1:2]) as site:
         for name, currency in {"a": "EUR", "d": "USD"}.items():  # on different partitions
             site.send_events("orders", pl.DataFrame([order(name, amount=5_000, currency=currency)]))
-        eventually(lambda: all(f'currency="{code}"' in site.get("/metrics").text for code in ("EUR", "USD")))
+        until(lambda: all(f'currency="{code}"' in site.get("/metrics").text for code in ("EUR", "USD")))
         figure = re.search(r"Value at risk</dt><dd>(.*?)<", site.get("/customers").text)[1]
         assert not any(map(str.isdigit, figure))

@@ -7,7 +7,8 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.web.support import MARKUP, READ, WRITE, eventually, running_site
+from tests.support import until
+from tests.web.support import MARKUP, READ, WRITE, running_site
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
@@ -77,7 +78,7 @@ def test_an_incident_opens_is_acknowledged_by_keyboard_and_resolves(browser, sit
 
 
 def test_a_customer_from_the_list_to_the_export_to_erasure(browser, site):
-    eventually(lambda: site.read("/v1/customers")["next"])
+    until(lambda: site.read("/v1/customers")["next"])
     with visiting(browser, site) as page:
         page.goto("/customers")
         page.get_by_label("Customer id").fill("half typed")
@@ -104,7 +105,7 @@ def test_a_customer_from_the_list_to_the_export_to_erasure(browser, site):
 
 def test_every_page_fits_a_phone_and_shows_reasons_as_text(browser, site, crash):
     site.post("/v1/events/orders", json={"timestamp": 1.7e9, "amount": 1, "type": MARKUP})
-    eventually(lambda: "Invalid enum" in site.get("/system").text)
+    until(lambda: "Invalid enum" in site.get("/system").text)
     ids = {
         "sensor": crash.sensor_id,
         "road": f"M1{MARKUP}",

@@ -22,7 +22,8 @@ from ebbwatch.web.backend.intake import Intake
 from ebbwatch.web.console.traffic import slowest_in_queues
 from ebbwatch.web.guard import MAX_BODY_BYTES
 from ebbwatch.web.server import serving, setups_of
-from tests.web.support import READ, WRITE, Site, eventually, running_site
+from tests.support import until
+from tests.web.support import READ, WRITE, Site, running_site
 
 ORDER = {"timestamp": "2020-01-01T09:30:00Z", "customer_id": "c17", "amount": 42.5}
 
@@ -52,8 +53,8 @@ def bearer(token):
 def test_with_no_model_the_books_are_kept_and_sensors_are_learned(unlocked):
     unlocked.post("/v1/events/orders", json=ORDER).raise_for_status()
     unlocked.post("/v1/events/traffic", json={"timestamp": time.time(), "sensor_id": 7, "speed": 90}).raise_for_status()
-    eventually(lambda: unlocked.get("/v1/customers/c17").is_success and unlocked.get("/v1/sensors/7").is_success)
-    (row,) = eventually(lambda: unlocked.read("/v1/customers")["customers"])
+    until(lambda: unlocked.get("/v1/customers/c17").is_success and unlocked.get("/v1/sensors/7").is_success)
+    (row,) = until(lambda: unlocked.read("/v1/customers")["customers"])
     assert (row["customer_id"], row["net_spend"], row["churn_probability"]) == ("c17", 42.5, None)
     for path in "/traffic", "/traffic/sensor?id=7", "/customers", "/customers/list", "/customers/one?id=c17", "/system":
         assert unlocked.get(path).status_code == 200
@@ -84,7 +85,7 @@ def test_requests_that_share_a_write_each_get_their_own_receipt(unlocked, monkey
         (1, []),
     ]
     assert len(writes) == 2
-    eventually(lambda: unlocked.get("/v1/customers/shared").json().get("orders") == 4)
+    until(lambda: unlocked.get("/v1/customers/shared").json().get("orders") == 4)
 
 
 def test_a_write_that_fails_does_not_claim_that_nothing_arrived(unlocked, monkeypatch):
@@ -108,7 +109,7 @@ def test_a_filter_with_no_offset_is_in_local_time(new_settings):
     with running_site(new_settings(timezone="Asia/Tokyo")) as site:
         readings = [{"timestamp": f"2026-03-02T09:{n:02}:00", "sensor_id": "s", "speed": 900} for n in range(30)]
         site.post("/v1/events/traffic", json=readings).raise_for_status()
-        (alert,) = eventually(lambda: site.read("/v1/alerts", kind="traffic.sensor_fault")["alerts"])
+        (alert,) = until(lambda: site.read("/v1/alerts", kind="traffic.sensor_fault")["alerts"])
         found = site.read("/v1/alerts", since="2026-03-02T09:00:00", until="2026-03-02T10:00:00")["alerts"]
         assert [each["id"] for each in found] == [alert["id"]]
 
@@ -240,11 +241,11 @@ def test_a_worker_that_dies_turns_health_red_and_loses_nothing(new_settings):
         assert site.get("/healthz").status_code == 200
         site.backend.workers.running["orders"].engine.observer = lambda *_: 1 / 0
         assert site.post("/v1/events/orders", json=ORDER).status_code == 200
-        eventually(lambda: site.get("/healthz").status_code == 503)
+        until(lambda: site.get("/healthz").status_code == 503)
         assert "orders worker has stopped" in site.get("/healthz").json()["problems"][0]
         assert "orders worker has stopped" in site.get("/customers").text
     with running_site(settings) as site:
-        eventually(lambda: site.get("/v1/customers/c17").is_success)
+        until(lambda: site.get("/v1/customers/c17").is_success)
 
 
 def test_kafka_with_no_consumer_takes_events_and_shows_as_stale(new_settings, kafka_servers, start_server):
@@ -254,19 +255,19 @@ def test_kafka_with_no_consumer_takes_events_and_shows_as_stale(new_settings, ka
         Site(running) as site,
     ):
         assert site.post("/v1/events/orders", json=ORDER).status_code == 200
-        eventually(lambda: "ebbwatch consume orders" in site.get("/customers").text)
+        until(lambda: "ebbwatch consume orders" in site.get("/customers").text)
         assert site.get("/healthz").status_code == 200
 
         redis.stop()
-        eventually(lambda: site.get("/healthz").status_code == 503)
+        until(lambda: site.get("/healthz").status_code == 503)
         assert [site.get(path).status_code for path in ("/v1/alerts", "/traffic")] == [503, 503]
         assert site.post("/v1/events/orders", json=ORDER).status_code == 200
 
 
 def test_old_data_shows_as_stale_once_its_replay_has_ended(unlocked, monkeypatch):
     unlocked.post("/v1/events/orders", json=[ORDER] * 20)
-    eventually(lambda: unlocked.backend.status.of("orders").last_event)
-    eventually(lambda: "may be out of date" not in unlocked.get("/customers").text)
+    until(lambda: unlocked.backend.status.of("orders").last_event)
+    until(lambda: "may be out of date" not in unlocked.get("/customers").text)
     monkeypatch.setattr(stream_status, "HEARD_LATELY_SECONDS", 0)
     assert "The newest event in orders is" in unlocked.get("/customers").text
 
@@ -278,5 +279,5 @@ def test_the_live_demo_opens_and_resolves_an_incident(new_settings, monkeypatch)
     with serving(settings, world.setups, port=0, notice="Simulated data") as running, Site(running) as site:
         world.play(settings, SimpleNamespace(wait=lambda _: next(steps) == 75))  # as many seconds of watching
         watched = {"kind": "traffic.incident", "status": "resolved", "since": "2025-06-02T10:00:00Z"}
-        eventually(lambda: site.read("/v1/alerts", **watched)["alerts"] and site.read("/v1/customers")["customers"])
+        until(lambda: site.read("/v1/alerts", **watched)["alerts"] and site.read("/v1/customers")["customers"])
         assert "Simulated data" in site.get("/traffic").text

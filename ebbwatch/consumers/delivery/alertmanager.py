@@ -30,7 +30,7 @@ class Alertmanager(Receiver):
         self._post([self._entry(alert, alert.severity, firing=True) for alert in alerts])
 
     def _post(self, entries: list[dict[str, Any]]) -> None:
-        self.post(f"{self.route.url.rstrip('/')}/api/v2/alerts", msgspec.json.encode(entries))
+        self.poster.post(f"{self.route.url.rstrip('/')}/api/v2/alerts", msgspec.json.encode(entries))
 
     def _entry(self, alert: Alert, severity: str, firing: bool) -> dict[str, Any]:
         now = datetime.now(UTC)  # Alertmanager compares both times with its own clock, not with the stream's

@@ -1,32 +1,24 @@
 """What Alertmanager and webhooks share: which alerts a route is told of, and when."""
 
-import time
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, get_args
+from typing import get_args
 
 import msgspec
 
-from ebbwatch.consumers.delivery.courier import DeliveryError, Destination
-from ebbwatch.consumers.delivery.refused import RefusedError, Siding, UnansweredError
+from ebbwatch.consumers.delivery.courier import Destination
+from ebbwatch.consumers.delivery.posting import Poster, RefusedError, UnansweredError
+from ebbwatch.consumers.delivery.refused import Siding
 from ebbwatch.events.alerts import Alert, Severity
 from ebbwatch.settings import Route
 from ebbwatch.state.head import ALERTS, OPEN_ALERTS
 from ebbwatch.state.store import Letters, Shard, Store
 
-if TYPE_CHECKING:
-    import httpx
-
-TIMEOUT_SECONDS = 15
 HOLD_SECONDS = 10  # a bulk replay often catches up with its producer in the middle of an old incident
-LONGEST_RETRY_AFTER_SECONDS = 3600
 REMINDERS_A_REQUEST = 500
 UNANSWERED_TRIES = 3  # before the alert itself is suspected
-ABOUT_THE_ROUTE = (401, 407, 408, 429, 503)  # statuses that no alert causes
-FROM_A_GATEWAY = (502, 504)
 SEVERITIES = get_args(Severity)
 
 
@@ -42,13 +34,11 @@ class Receiver(Destination):
 
     def __init__(self, route: Route, store: Store, namespace: str, caught_up: Callable[[Shard], float]) -> None:
         """`caught_up` gives the wall time before which a partition's alerts have met all the events about them."""
-        import httpx
-
         self.lane, self.route, self.namespace = route.lane, route, namespace
         self._store, self._caught_up = store, caught_up
         self.refused = Siding(store, self.lane, self._tell_again)
         self._unanswered: Counter[tuple[Shard, int]] = Counter()  # tries of a letter, since the last answer
-        self._client = httpx.Client(timeout=TIMEOUT_SECONDS, headers={"user-agent": "ebbwatch"})
+        self.poster = Poster()
 
     @abstractmethod
     def tell(self, alert: Alert, told_severity: str | None) -> None:
@@ -113,25 +103,8 @@ class Receiver(Destination):
                 if alert_id not in self.refused:
                     self._store.delete(self._told(shard), alert_id)
 
-    def post(self, url: str, body: bytes, headers: Mapping[str, str] | None = None) -> None:
-        """Errors never quote the address or the answer: either may hold a secret."""
-        import httpx
-
-        headers = {"content-type": "application/json", **(headers or {})}
-        try:
-            with self._client.stream("POST", url, content=body, headers=headers) as response:
-                if not response.is_success:
-                    raise _refusal(response)
-                if int(response.headers.get("content-length", 1 << 30)) < 4096:
-                    response.read()  # keeps the connection for the next alert
-        except (httpx.ReadTimeout, httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError) as error:
-            raise UnansweredError(f"it did not answer ({type(error).__name__}). See its log.") from None
-        except httpx.HTTPError as error:
-            cause = str(error) if isinstance(error, httpx.ConnectError) else type(error).__name__
-            raise DeliveryError(f"it cannot be reached ({cause}). Check that it is running, and its URL.") from None
-
     def close(self) -> None:
-        self._client.close()
+        self.poster.close()
 
     def _offer(self, shard: Shard, number: int, alert: Alert, told: bytes | None) -> None:
         """Deliver it or set it aside. Raises if the whole route has to wait."""
@@ -203,17 +176,3 @@ class Receiver(Destination):
 
     def _told(self, shard: Shard) -> str:
         return f"told:{self.lane}:{shard.stream}:{shard.partition}"
-
-
-def _refusal(response: "httpx.Response") -> DeliveryError:
-    from email.utils import parsedate_to_datetime
-
-    if response.status_code == 410:
-        return DeliveryError("it answered 410 Gone. Correct or remove the route, then restart.", 365 * 86_400)
-    asked, wait_s = response.headers.get("retry-after", ""), 0.0
-    with suppress(ValueError):
-        wait_s = int(asked) if asked.isdigit() else parsedate_to_datetime(asked).timestamp() - time.time()
-    status, message = response.status_code, f"it answered {response.status_code}."
-    if wait_s > 0 or status < 400 or status in ABOUT_THE_ROUTE:
-        return DeliveryError(message, min(wait_s, LONGEST_RETRY_AFTER_SECONDS))
-    return UnansweredError(message) if status in FROM_A_GATEWAY else RefusedError(message)

@@ -13,6 +13,7 @@ from datetime import UTC, datetime
 import msgspec
 
 from ebbwatch.consumers.delivery.courier import DeliveryError, back_off_s
+from ebbwatch.consumers.delivery.posting import RefusedError, UnansweredError
 from ebbwatch.events.alerts import Alert
 from ebbwatch.state.store import Shard, Store
 
@@ -23,14 +24,6 @@ RETRIES_IN_A_DRAIN = 3
 REST_RATIO = 4  # so that alerts that time out take a fifth of the route's time at most
 
 log = logging.getLogger(__name__)
-
-
-class UnansweredError(DeliveryError):
-    """The receiver hung or broke off. It is more likely down than choking on this alert."""
-
-
-class RefusedError(DeliveryError):
-    """The receiver is up, and its answer may be about this alert alone."""
 
 
 class Refused(msgspec.Struct):

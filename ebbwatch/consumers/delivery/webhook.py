@@ -24,4 +24,4 @@ class Webhook(Receiver):
             "webhook-timestamp": timestamp,
             "webhook-signature": " ".join(f"v1,{signature.decode()}" for signature in signatures),
         }
-        self.post(self.route.url, body, headers)
+        self.poster.post(self.route.url, body, headers)

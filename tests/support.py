@@ -1,0 +1,59 @@
+"""What the tests of several packages share: waiting, sending orders, draining a stream and reading a topic."""
+
+import json
+import time
+from contextlib import closing
+
+from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
+
+from ebbwatch.consumers.worker import Worker
+from ebbwatch.engine.processor import Setup
+from ebbwatch.events.sensors import SensorMap
+from ebbwatch.events.texts import Texts
+from ebbwatch.events.times import to_ms
+from ebbwatch.producers.kafka import confluent_config, topic_partitions
+from ebbwatch.producers.publisher import open_publisher
+from ebbwatch.producers.routing import partitions_of
+
+NOON = to_ms("2024-03-04T12:00")
+
+
+def until(condition, timeout_s=120):
+    """Wait for a true value, and give it. The limit is only there to end a test that has failed."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.03)
+    return value
+
+
+def drain(settings, stream="orders", setup=None, **options):
+    with Worker(settings, stream, setup or Setup(), **options) as worker:
+        worker.run(drain=True)
+    return worker
+
+
+def order(customer, **fields):
+    return json.dumps({"timestamp": NOON, "customer_id": customer, "amount": 10, **fields}).encode()
+
+
+def send(settings, customers, messages=None, shift=0, stream="orders"):
+    """Each customer's message, or an order, to their partition or to one `shift` beyond it."""
+    with open_publisher(settings, stream) as publisher:
+        homes = (partitions_of(Texts.of(customers), SensorMap(), publisher.partitions) + shift) % publisher.partitions
+        publisher.send(homes.tolist(), customers, messages or list(map(order, customers)))
+
+
+def messages_in(settings, name):
+    """Every message of one of ebbwatch's topics."""
+    unread, messages = set(range(topic_partitions(settings, name))), []
+    options = {"group.id": "reader", "enable.partition.eof": True, "enable.auto.commit": False, "fetch.wait.max.ms": 10}
+    with closing(Consumer(confluent_config(settings) | options)) as consumer:
+        consumer.assign([TopicPartition(settings.topic(name), number, OFFSET_BEGINNING) for number in unread])
+        while unread:
+            for message in consumer.consume(10_000, 0.05):
+                if message.error():
+                    unread.discard(message.partition())
+                else:
+                    messages.append(message)
+    return messages
