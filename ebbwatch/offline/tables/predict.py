@@ -1,6 +1,7 @@
 """`table predict`: a prediction for each row of a file."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +39,8 @@ def predict_table(
     values = scorer.encoder.read_frame(frame)
     _tell_of_surprises(scorer, frame, values)
     chunks = np.split(values, range(CHUNK_ROWS, len(values), CHUNK_ROWS))
-    results = pl.concat([_predict(scorer, chunk, reasons) for chunk in chunks])
+    with ThreadPoolExecutor(pl.thread_pool_size()) as pool:
+        results = pl.concat(pool.map(lambda chunk: _predict(scorer, chunk, reasons), chunks))
     results = results.select(*(frame[name] for name in identifiers if name in frame and name not in results), pl.all())
     return loaded.with_gaps(results)
 
