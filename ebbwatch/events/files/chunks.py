@@ -8,6 +8,7 @@ from typing import TypeVar
 import polars as pl
 
 MANY_ROWS = 50_000  # with fewer, starting threads and loading kernels costs more than it saves
+MANY_BYTES = 2**24
 
 Part = TypeVar("Part")
 Result = TypeVar("Result")

@@ -6,11 +6,11 @@ import polars as pl
 
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.columns import MICROS
-from ebbwatch.events.files.chunks import MANY_ROWS, each_share, side_by_side, streamed
+from ebbwatch.events.files.chunks import side_by_side, streamed
 from ebbwatch.events.files.loaded import FILE, LINE, counted
 from ebbwatch.events.files.names import name_and_unit
+from ebbwatch.events.files.repeats import may_repeat, occurrence
 from ebbwatch.events.files.rows import FEW_ROWS, Rows, by_time
-from ebbwatch.events.files.values.scans import are_serial
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +19,15 @@ FIELDS = ("timestamp", "customer_id", "amount", "order_id", "refund_id", "curren
 
 _ORDER_TOTALS = ("ordertotal", "grandtotal", "orderamount", "ordervalue", "ordertotalamount")
 _LINE_TOTALS = ("linetotal", "lineamount")
-_IS_DISTINCT = "is_distinct"  # from every other row of its file
+_SHARES_ID = "shares_id"  # false where a row is known to be the only one of its file with its order id
 _AMOUNT = pl.col("amount")
+
+
+def with_shared_ids(frame: pl.DataFrame) -> pl.DataFrame:
+    """Mark the rows whose order id may repeat, so that several steps need to look at no others."""
+    if frame["order_id"].has_nulls():  # such rows are yet to get their ids
+        return frame
+    return side_by_side([*frame, may_repeat(frame.select("order_id")).alias(_SHARES_ID)])
 
 
 def are_lines(rows: Rows, frame: pl.DataFrame, itemised: bool) -> bool:
@@ -29,8 +36,10 @@ def are_lines(rows: Rows, frame: pl.DataFrame, itemised: bool) -> bool:
     if name in _ORDER_TOTALS + _LINE_TOTALS:
         return name in _LINE_TOTALS
     order = _present(frame, "order_id", "customer_id", "refund_id", "updated_at")
-    purchases = frame.filter(_AMOUNT > 0, pl.col("order_id").is_not_null())
-    shared = purchases.filter(_may_repeat(purchases, order))
+    purchases = (frame.filter(_SHARES_ID) if _SHARES_ID in frame else frame).filter(
+        _AMOUNT > 0, pl.col("order_id").is_not_null()
+    )
+    shared = purchases.filter(_suspects(purchases, order))
     orders = shared.group_by(order).agg(differ=_AMOUNT.min() != _AMOUNT.max(), rows=pl.len()).filter(pl.col("rows") > 1)
     differing = int(orders["differ"].sum())
     if itemised:
@@ -60,7 +69,7 @@ def with_ids(frame: pl.DataFrame) -> pl.DataFrame:
     """Identify one file's rows that have no id by their content and occurrence, the same way in every release."""
     if not any(frame[name].count() for name in _present(frame, "order_id", "refund_id")):
         frame = side_by_side([*frame.drop("order_id", IS_LINE, strict=False), _content_ids(frame)])
-        return frame.with_columns(pl.lit(False).alias(IS_LINE), pl.lit(True).alias(_IS_DISTINCT))
+        return frame.with_columns(pl.lit(False).alias(IS_LINE), pl.lit(False).alias(_SHARES_ID))
     if "order_id" not in frame:
         frame = frame.with_columns(order_id=pl.lit(None, pl.String))
     if frame["order_id"].has_nulls():
@@ -97,17 +106,20 @@ def _with_refund_ids(frame: pl.DataFrame) -> pl.DataFrame:
 
 def one_row_an_order(frame: pl.DataFrame) -> tuple[pl.DataFrame, int]:
     """All the files' rows as orders by time, and how many were left out as repeats."""
+    if _SHARES_ID in frame and (frame[_SHARES_ID].has_nulls() or _are_from_several_files(frame)):
+        frame = frame.drop(_SHARES_ID)
     lines, whole = (frame.filter(pl.col(IS_LINE) == is_line) for is_line in (True, False))
-    duplicates, one_file = 0, frame[FILE].min() == frame[FILE].max()
+    duplicates = 0
     if len(lines):
-        if lines[FILE].min() != lines[FILE].max():
+        if _are_from_several_files(lines):
             content = _present(lines, *FIELDS, "product")
             nth = occurrence(lines, [*content, FILE]).alias("occurrence")
             distinct = lines.filter(pl.struct(*content, nth).is_first_distinct())
             duplicates, lines = len(lines) - len(distinct), distinct
+        lines, whole = (rows.drop("product", strict=False) for rows in (lines, whole))
         guests = _numbered(lines.filter(pl.col("customer_id").is_null()))
         whole = pl.concat([whole, _summed(lines.filter(pl.col("customer_id").is_not_null()))])
-    latest = whole if one_file and _IS_DISTINCT in frame and frame[_IS_DISTINCT].any() else _latest(whole)
+    latest = _latest(whole)
     duplicates += len(whole) - len(latest)
     if duplicates:
         log.info("Left out %s given more than once.", counted(duplicates, "row"))
@@ -120,6 +132,10 @@ def one_row_an_order(frame: pl.DataFrame) -> tuple[pl.DataFrame, int]:
     return by_time(latest.select(*fields, FILE, LINE).with_columns(_AMOUNT.round(6))), duplicates
 
 
+def _are_from_several_files(frame: pl.DataFrame) -> bool:
+    return len(frame) > 0 and frame[FILE][0] != frame[FILE][-1]
+
+
 def _numbered(lines: pl.DataFrame) -> pl.DataFrame:
     """A guest's lines stay apart. With ids of their own, they are never taken for versions of one order."""
     nth = pl.int_range(1, pl.len() + 1).over("order_id")
@@ -130,8 +146,13 @@ def _summed(lines: pl.DataFrame) -> pl.DataFrame:
     order = _present(lines, "customer_id", "order_id", "refund_id", "currency", "updated_at", "refund")
     rest = pl.exclude(*order, "timestamp", "amount", IS_VOID).first()
     void = [pl.col(IS_VOID).all()] if IS_VOID in lines else []
-    sums = lines.lazy().group_by(order, maintain_order=True).agg(pl.col("timestamp").min(), _AMOUNT.sum(), rest, *void)
-    return sums.select(lines.columns).collect(engine="streaming")
+    sums = [pl.col("timestamp").min(), _AMOUNT.sum(), rest, *void]
+    # An order's lines mostly stand together, and numbered runs are far quicker to group than ids.
+    starts = streamed(lines, pl.any_horizontal(pl.col(name).ne_missing(pl.col(name).shift()) for name in order))[:, 0]
+    if starts.sum() < len(lines) / 2:
+        runs = lines.drop(order).group_by(starts.cum_sum().set_sorted().alias("run"), maintain_order=True).agg(sums)
+        lines = runs.hstack(lines.select(order).filter(starts)).select(lines.columns)
+    return lines.group_by(order, maintain_order=True).agg(sums).select(lines.columns)
 
 
 def _latest(orders: pl.DataFrame) -> pl.DataFrame:
@@ -139,13 +160,15 @@ def _latest(orders: pl.DataFrame) -> pl.DataFrame:
 
     A customer's versions with different `updated_at` all stay, as a score for an earlier date needs the earlier one.
     """
+    if _SHARES_ID in orders and not orders[_SHARES_ID].any():
+        return orders
     orders = orders.with_columns(is_refund=_AMOUNT < 0)
     if "refund_id" in orders:
         orders = orders.with_columns(pl.col("is_refund") & pl.col("refund_id").is_null())
     if "updated_at" in orders:
         orders = orders.with_columns(version=pl.when(pl.col("customer_id").is_not_null()).then("updated_at"))
     identity = _present(orders, "order_id", "customer_id", "refund_id", "is_refund", "version")
-    suspects = _may_repeat(orders, identity)
+    suspects = _suspects(orders, identity)
     if suspects.any():
         rank = [*_present(orders, "updated_at", IS_VOID), _AMOUNT.abs(), -pl.col("timestamp").dt.epoch("ms")]
         ranked = (
@@ -156,31 +179,8 @@ def _latest(orders: pl.DataFrame) -> pl.DataFrame:
     return orders.drop("is_refund", "version", strict=False)
 
 
-def occurrence(frame: pl.DataFrame, content: list[str]) -> pl.Series:
-    """How many earlier rows have the same content."""
-    suspects = _may_repeat(frame, content)
-    counts = frame.filter(suspects).select(pl.int_range(pl.len()).over(content)).to_series()
-    return pl.zeros(len(frame), pl.Int64, eager=True).scatter(suspects.arg_true(), counts)
-
-
-def _may_repeat(frame: pl.DataFrame, columns: list[str]) -> pl.Series:
-    """Every row that equals another, and rarely one more. The first column rules out most rows, and cheaply."""
-    suspects = _repeats(frame[columns[0]])
-    rows = suspects.arg_true()
-    return suspects.scatter(rows, _repeats(frame.select(columns)[rows].hash_rows())) if len(rows) else suspects
-
-
-def _repeats(values: pl.Series) -> pl.Series:
-    """Sorting hashes is far quicker than grouping rows."""
-    if values.dtype.is_temporal() and values.count() == len(values) > 0 and values.is_sorted():
-        same = values[1:] == values[:-1]
-        return pl.concat([pl.Series([False]), same]) | pl.concat([same, pl.Series([False])])
-    if values.dtype == pl.String and len(values) >= MANY_ROWS and are_serial(values):
-        return pl.repeat(False, len(values), eager=True)
-    hashes = each_share(values, pl.Series.hash)
-    ordered = hashes.to_numpy(writable=True)
-    ordered.sort()
-    return hashes.is_in(pl.Series(ordered[1:][ordered[1:] == ordered[:-1]]).implode())
+def _suspects(frame: pl.DataFrame, identity: list[str]) -> pl.Series:
+    return may_repeat(frame.select(identity), frame.get_column(_SHARES_ID, default=None))
 
 
 def _present(frame: pl.DataFrame, *names: str) -> list[str]:

@@ -16,7 +16,8 @@ from ebbwatch.events.files.formats import open_sheets
 from ebbwatch.events.files.loaded import Loaded, counted
 from ebbwatch.events.files.names import ORDERS, name_and_unit
 from ebbwatch.events.files.options import DEFAULTS, ReadOptions
-from ebbwatch.events.files.order_lines import IS_LINE, IS_VOID, are_lines, occurrence, one_row_an_order, with_ids
+from ebbwatch.events.files.order_lines import IS_LINE, IS_VOID, are_lines, one_row_an_order, with_ids, with_shared_ids
+from ebbwatch.events.files.repeats import occurrence
 from ebbwatch.events.files.rows import Rows, load
 from ebbwatch.events.files.sources import Source
 from ebbwatch.events.files.values.cells import outside
@@ -82,6 +83,7 @@ def _convert(rows: _OrderRows) -> pl.DataFrame:
     if rows.options.rows or priced_lines or rows.export or "order_id" not in frame:
         lines = rows.options.rows == "lines" if rows.options.rows else priced_lines
     else:
+        frame = frame if itemised else with_shared_ids(frame)
         lines = are_lines(rows, frame, itemised)
     if "order_id" in frame and (lines or itemised):
         if not lines:

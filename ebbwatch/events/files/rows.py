@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.files.chunks import MANY_ROWS, in_threads, side_by_side
+from ebbwatch.events.files.chunks import MANY_ROWS, side_by_side
 from ebbwatch.events.files.columns import Columns
 from ebbwatch.events.files.formats.sheet import Sheet
 from ebbwatch.events.files.loaded import FILE, LINE, Loaded, Reject, report
@@ -231,4 +231,4 @@ def by_time(frame: pl.DataFrame, column: str = "timestamp") -> pl.DataFrame:
     keys |= np.arange(len(frame), dtype=np.uint32)
     keys.sort()
     rows = pl.Series(keys.astype(np.uint32) & np.uint32(2**row_bits - 1))
-    return pl.DataFrame(in_threads(lambda cells: cells.rechunk().gather(rows), frame.get_columns()))
+    return frame.rechunk()[rows]

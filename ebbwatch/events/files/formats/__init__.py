@@ -11,6 +11,7 @@ import charset_normalizer
 import polars as pl
 
 from ebbwatch.errors import EbbwatchError
+from ebbwatch.events.files.chunks import MANY_BYTES
 from ebbwatch.events.files.formats.delimited import Delimited
 from ebbwatch.events.files.formats.header import Expected
 from ebbwatch.events.files.formats.objects import is_json, read_objects
@@ -20,7 +21,6 @@ from ebbwatch.events.files.options import ReadOptions
 from ebbwatch.events.files.sources import ZIP, Source, damaged, read_files
 
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-LARGE_BYTES = 2**24
 
 _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x19]")
@@ -74,7 +74,7 @@ def _open(name: str, data: bytes, options: ReadOptions, expected: Expected) -> S
 
 def _open_text(name: str, data: bytes, options: ReadOptions, expected: Expected) -> Sheet:
     begun = None
-    if len(data) > LARGE_BYTES and not is_json(data):  # decoding keeps one core busy, and mostly changes nothing
+    if len(data) > MANY_BYTES and not is_json(data):  # decoding keeps one core busy, and mostly changes nothing
         with suppress(EbbwatchError, pl.exceptions.PolarsError):
             begun = Delimited(name, data, options.decimal, expected)
     text, encoding = _as_utf8(name, data, options.encoding)

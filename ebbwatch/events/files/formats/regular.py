@@ -6,12 +6,11 @@ from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
 import polars as pl
 
-from ebbwatch.events.files.chunks import in_threads
+from ebbwatch.events.files.values.scans import count_byte
 
-_BLOCK_BYTES = 2**20
+_EARLY_BYTES = 2**20
 _MANY_COLUMNS = 16
 
 
@@ -43,7 +42,7 @@ class RegularRows:
         while end > start and text[end - 1] in b"\r\n":
             end -= 1
         self._start, self._end = start, end
-        self._quoted_early = text.find(b'"', start, start + _BLOCK_BYTES) >= 0  # Polars is quicker with no quotes
+        self._quoted_early = text.find(b'"', start, start + _EARLY_BYTES) >= 0  # Polars is quicker with no quotes
         self._reading = None
         if len(headers) <= _MANY_COLUMNS or self._lines * len(headers) <= 2 * len(text):  # else padding fills memory
             thread = ThreadPoolExecutor(1)
@@ -81,7 +80,4 @@ class RegularRows:
         return self._count("\n") + 1
 
     def _count(self, character: str) -> int:
-        """Several times as fast as bytes.count."""
-        data = np.frombuffer(self._body.text, np.uint8)[self._start : self._end]
-        blocks = [data[at : at + _BLOCK_BYTES] for at in range(0, len(data), _BLOCK_BYTES)]
-        return sum(in_threads(lambda block: int(np.count_nonzero(block == ord(character))), blocks))
+        return count_byte(self._body.text, ord(character), self._start, self._end)

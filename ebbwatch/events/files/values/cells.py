@@ -41,7 +41,7 @@ def as_text(cells: pl.Series) -> pl.Series:
 
 
 def each_distinct(cells: pl.Series, convert: Callable[[pl.Series], pl.Series]) -> pl.Series:
-    distinct = cells.to_frame().select(pl.first().unique(maintain_order=True)).to_series().drop_nulls()
+    distinct = cells.unique(maintain_order=True).drop_nulls()
     converted = convert(distinct)
     if converted.dtype == cells.dtype and converted.equals(distinct):
         return cells

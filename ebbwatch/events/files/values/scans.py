@@ -13,8 +13,8 @@ import polars as pl
 from numba import types
 from numba.extending import intrinsic
 
-from ebbwatch.compiled import Bools, Ints, kernel, subkernel
-from ebbwatch.events.files.chunks import in_threads
+from ebbwatch.compiled import Bools, Bytes, Ints, kernel, subkernel
+from ebbwatch.events.files.chunks import MANY_BYTES, in_threads, shares
 from ebbwatch.events.times import DAY, HOUR, MINUTE, SECOND
 
 UNREAD, WALL, UTC = range(3)  # what a cell gave: no time, one with no offset, or one with an offset
@@ -23,16 +23,17 @@ LONG_BYTES = 1_023  # sizes are told apart up to here
 _INLINE_BYTES = 12
 _MONTH_STARTS = np.arange("1970-01", "2200-02", dtype="datetime64[M]").astype("datetime64[D]").astype(np.int64)
 _NO_NUMBER = -1_000_000
-_ZERO, _DASH, _COLON, _POINT, _PLUS, _SPACE, _T, _Z, _U, _C = b"0-:.+ TZUC"
+_ZERO, _DASH, _COLON, _POINT, _PLUS, _SPACE, _T, _Z, _U, _C, _APOSTROPHE = b"0-:.+ TZUC'"
+_EACH_BYTE = 0x0101010101010101
 
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Alphabet:
-    """The bytes that occur in a column's cells, and the cells' sizes."""
+    """The bytes that start and end a column's cells, and the cells' sizes."""
 
-    anywhere: set[int]
+    anywhere: set[int]  # only points and apostrophes are looked for
     first: set[int]
     last: set[int]
     sizes: set[int]
@@ -44,7 +45,8 @@ class Alphabet:
         return spaced or ord("=") in self.first or ord("'") in self.anywhere
 
     def may_hold(self, word: str) -> bool:
-        return len(word.encode()) in self.sizes and self.anywhere.issuperset(word.encode())
+        text = word.encode()
+        return len(text) in self.sizes and (not text or (text[0] in self.first and text[-1] in self.last))
 
 
 def alphabet(cells: pl.Series) -> Alphabet:
@@ -73,6 +75,21 @@ def iso_times(cells: pl.Series) -> tuple[Ints, Ints]:
         lambda views, buffers, rows: _read_times(views, buffers, _MONTH_STARTS, times[rows], kinds[rows]),
     )
     return times, kinds
+
+
+def count_byte(text: bytes, byte: int, start: int, end: int) -> int:
+    if end - start < MANY_BYTES:
+        return text.count(byte, start, end)
+    data = np.frombuffer(text, np.uint8)[start:end]
+    return sum(in_threads(lambda share: _count(data[share], np.uint8(byte)), shares(len(data))))
+
+
+@kernel
+def _count(data: Bytes, byte: np.uint8) -> int:
+    count = 0
+    for at in range(len(data)):
+        count += data[at] == byte
+    return count
 
 
 def _scan(cells: pl.Series, work: Callable[[Ints, Ints, slice], Result]) -> list[Result]:
@@ -115,14 +132,25 @@ def _cell(views: Ints, buffers: Ints, row: int) -> tuple[int, int]:
 
 @kernel
 def _mark(views: Ints, buffers: Ints, seen: Bools) -> Bools:
+    points = apostrophes = 0
     for row in range(len(views)):
         start, size = _cell(views, buffers, row)
         seen[3, min(size, LONG_BYTES)] = True
-        for at in range(start, start + size):
-            seen[0, _byte(at)] = True
         if size:
             seen[1, _byte(start)] = seen[2, _byte(start + size - 1)] = True
+        at, last = start, start + max(size, _INLINE_BYTES) - 8  # a short text is padded with zeros
+        while at < last + 8:
+            word = _word(min(at, last))
+            points, apostrophes, at = points | _matches(word, _POINT), apostrophes | _matches(word, _APOSTROPHE), at + 8
+    seen[0, _POINT], seen[0, _APOSTROPHE] = points, apostrophes
     return seen
+
+
+@subkernel
+def _matches(word: int, byte: int) -> int:
+    """Not zero if any of a word's eight bytes is this one."""
+    differences = word ^ byte * _EACH_BYTE
+    return (differences - _EACH_BYTE) & ~differences & _EACH_BYTE << 7
 
 
 @kernel
