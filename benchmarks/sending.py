@@ -1,6 +1,6 @@
-"""Time `produce` and `bridge` beside the plain way of doing each with confluent-kafka. Needs `make services`.
+"""Time `produce` beside a plain confluent-kafka loop over the same file. Needs `make services`.
 
-. .services/env; python -m benchmarks.sending [--events 300000] [--cpu]
+. .services/env; python -m benchmarks.sending [--events 300000]
 """
 
 import argparse
@@ -9,18 +9,35 @@ import json
 import tempfile
 import time
 import uuid
+from contextlib import contextmanager
 from pathlib import Path
 
-from confluent_kafka import Consumer, Producer
+import redis
+from confluent_kafka import Producer
+from confluent_kafka.admin import AdminClient
 
 from ebbwatch.events.files import write_frame
-from ebbwatch.producers.bridge.loop import Bridge
 from ebbwatch.producers.kafka import ensure_topic
 from ebbwatch.producers.produce import produce
 from ebbwatch.producers.simulated_shop import simulate_shop
 from ebbwatch.settings import load_settings
 
 START_MS = 1_704_067_200_000
+
+
+@contextmanager
+def scratch_namespace(**choices):
+    """Settings for a new namespace, whose topics and keys are deleted afterwards."""
+    settings = load_settings(namespace=f"bench-{uuid.uuid4().hex[:8]}", **choices)
+    admin, client = AdminClient({"bootstrap.servers": settings.kafka}), redis.Redis.from_url(settings.state)
+    try:
+        yield settings
+    finally:
+        for key in client.scan_iter(f"{settings.namespace}:*", 10_000):
+            client.delete(key)
+        for topic in admin.list_topics().topics:
+            if topic.startswith(settings.topic("")):
+                admin.delete_topics([topic])[topic].result()
 
 
 def plain_send(settings, name, events):
@@ -38,64 +55,22 @@ def file_events(path):
             yield row["customer_id"], row | {"amount": float(row["amount"])}
 
 
-def segment_calls(orders):
-    for number, order in enumerate(orders.iter_rows(named=True)):
-        event = "Order Refunded" if order["amount"] < 0 else "Order Completed"
-        call = {"type": "track", "event": event, "messageId": str(number), "timestamp": order["timestamp"].isoformat()}
-        properties = {"order_id": order["order_id"], "total": abs(order["amount"]), "currency": "USD"}
-        yield None, call | {"userId": order["customer_id"], "properties": properties}
-
-
-def translated_calls(settings, count):
-    """With no validation, and no record of orders for the refunds that name no customer."""
-    consumer = Consumer(
-        {"bootstrap.servers": settings.kafka, "group.id": settings.namespace, "auto.offset.reset": "earliest"}
-    )
-    consumer.subscribe([settings.topic("segment")])
-    while count:
-        for message in consumer.consume(10_000, 0.1):
-            call, count = json.loads(message.value()), count - 1
-            given, sign = call["properties"], -1 if call["event"] == "Order Refunded" else 1
-            order = {"timestamp": call["timestamp"], "customer_id": call["userId"], "order_id": given["order_id"]}
-            yield call["userId"], order | {"amount": sign * given["total"], "currency": given["currency"]}
-    consumer.close()
-
-
-def bridge(settings):
-    with Bridge(settings, "segment", settings.topic("segment")) as running:
-        running.run(drain=True)
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--events", type=int, default=300_000)
-    parser.add_argument("--cpu", action="store_true", help="count this process's CPU time, for a machine that is busy")
-    arguments = parser.parse_args()
-    clock = time.process_time if arguments.cpu else time.perf_counter
-    settings = load_settings(namespace=f"bench-{uuid.uuid4().hex[:8]}", partitions=8)
-    orders = simulate_shop(START_MS, 365, customers=arguments.events // 3).orders.head(arguments.events)
-    for name in ("orders", "plain", "segment"):
-        ensure_topic(settings, name)
-    plain_send(settings, "segment", segment_calls(orders))
-    produce(settings, "orders", orders.head(10))  # loads the compiled kernels
+    events = parser.parse_args().events
+    orders = simulate_shop(START_MS, 365, customers=events // 3).orders.head(events)
 
     def rate(job, *given):
-        started = clock()
+        started = time.perf_counter()
         job(settings, *given)
-        return round(len(orders) / (clock() - started))
+        return round(len(orders) / (time.perf_counter() - started))
 
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_namespace(partitions=8) as settings, tempfile.TemporaryDirectory() as folder:
+        ensure_topic(settings, "plain")
+        produce(settings, "orders", orders.head(10))  # makes its topic, and loads the compiled kernels
         write_frame(orders, path := Path(folder, "orders.csv"))
-        rates = {
-            "produce": {
-                "ebbwatch": rate(produce, "orders", path),
-                "plain": rate(plain_send, "plain", file_events(path)),
-            }
-        }
-    rates["bridge"] = {
-        "ebbwatch": rate(bridge),
-        "plain": rate(plain_send, "plain", translated_calls(settings, len(orders))),
-    }
+        rates = {"ebbwatch": rate(produce, "orders", path), "plain": rate(plain_send, "plain", file_events(path))}
     print(json.dumps(rates))
 
 

@@ -86,6 +86,7 @@ def bridge(
     """Publish an existing topic's messages as keyed ebbwatch events."""
     import signal
 
+    from ebbwatch.consumers.service import tuned_interpreter
     from ebbwatch.events.files import read_sensors
     from ebbwatch.producers.bridge.loop import Bridge
 
@@ -93,7 +94,8 @@ def bridge(
     with Bridge(settings, kind, topic, paths, stream=stream, sensors=sensor_map, from_start=from_start) as running:
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, lambda *_: running.stopping.set())
-        running.run(drain)
+        with tuned_interpreter():
+            running.run(drain)
     if as_json:
         print_json({"messages": running.counts})
     else:

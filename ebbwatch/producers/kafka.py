@@ -24,7 +24,8 @@ _client_log.addHandler(logging.NullHandler())
 
 
 def confluent_config(settings: Settings) -> dict[str, Any]:
-    common = {"bootstrap.servers": settings.kafka, "client.id": "ebbwatch", "logger": _client_log}
+    common: dict[str, Any] = {"bootstrap.servers": settings.kafka, "client.id": "ebbwatch", "logger": _client_log}
+    common["reconnect.backoff.ms"] = 20  # a new client waits half of this before it connects; it doubles at each retry
     return common | {name: value for name, _, value in _security(settings)}
 
 

@@ -54,7 +54,8 @@ def open_publisher(settings: Settings, stream: str) -> Publisher:
 
 
 class KafkaPublisher(Publisher):
-    def __init__(self, settings: Settings, stream: str) -> None:
+    def __init__(self, settings: Settings, stream: str, offsets_wanted: bool = True) -> None:
+        """Unless `offsets_wanted`, `flush` returns none, which saves a call into Python for each message."""
         from confluent_kafka import Producer
 
         self._settings, self._topic = settings, settings.topic(stream)
@@ -69,6 +70,7 @@ class KafkaPublisher(Publisher):
                 "compression.type": "lz4",
                 "message.timeout.ms": DELIVERY_SECONDS * 1000,
                 "on_delivery": self._delivered,
+                "delivery.report.only.error": not offsets_wanted,
             }
         )
 

@@ -1,12 +1,20 @@
 """The bridge on a real broker."""
 
 import json
+import os
+import signal
+import subprocess
+import sys
+import time
 
 import pytest
 
 from ebbwatch.consumers.rejects import read_rejects
+from ebbwatch.engine.orders import OrdersProcessor
+from ebbwatch.engine.stored import read_partitions
 from ebbwatch.errors import UnavailableError
-from ebbwatch.producers.bridge.loop import Bridge
+from ebbwatch.offline.customers.stored import export
+from ebbwatch.producers.bridge.loop import WAITING, Bridge
 from ebbwatch.producers.bridge.messages import Change
 from ebbwatch.producers.bridge.order_book import OrderBook
 from ebbwatch.producers.client import Client
@@ -18,11 +26,11 @@ ORDER = {"id": 1, "customer": {"id": 7}, "total_price": "45.00", "currency": "US
 REFUND = {"id": 3, "order_id": 1, "created_at": NOON, "transactions": [{"kind": "refund", "amount": "4.50"}]}
 
 
-def fill(settings, name, messages):
+def fill(settings, name, messages, partitions=4):
     """A topic of the user's own, keyed in no useful way."""
     values = [json.dumps(message).encode() if isinstance(message, dict) else message for message in messages]
     with KafkaPublisher(settings, name) as publisher:
-        publisher.send([at % publisher.partitions for at in range(len(values))], [None] * len(values), values)
+        publisher.send([at % partitions for at in range(len(values))], [None] * len(values), values)
     return settings.topic(name)
 
 
@@ -60,6 +68,62 @@ def test_a_failed_delivery_loses_nothing(live_settings, monkeypatch, messages_in
     assert sent == {(b"ann", f"{topic}[0]@0")}
 
 
+def test_a_batch_keeps_the_order_of_each_orders_changes(live_settings, messages_in):
+    sale = {"ts": NOON, "customer_id": "ann", "order_id": 1, "total": 5}
+    guest = sale | {"customer_id": None, "order_id": 2}
+    refund = {"ts": NOON, "order_id": 1, "total": -1}
+    messages = [sale, refund, sale | {"customer_id": "bo"}, refund | {"total": -2}, guest, guest]
+    with Bridge(live_settings, "json", fill(live_settings, "app", messages, partitions=1)) as bridge:
+        bridge.run(drain=True)
+    sent = [json.loads(message.value()) for message in messages_in(live_settings, "orders")]
+    in_order = sorted(sent, key=lambda event: event["origin"])
+    assert [(event["customer_id"], event["amount"]) for event in in_order] == [
+        *[("ann", 5), ("ann", -1), ("bo", 5), ("bo", -2)],
+        (None, 5),
+    ]
+
+
+KILLED_IN_THIRD_BATCH = """
+import itertools, os, signal
+from ebbwatch.cli import main
+from ebbwatch.producers.bridge import loop, outlets, topic
+
+def dying(*arguments, calls=itertools.count(1), work={step}):
+    work(*arguments)
+    if next(calls) == 3:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+{step}, topic.BATCH_MESSAGES, topic.SESSION_MS = dying, 250, 1_000
+main()
+"""
+
+
+def test_a_killed_bridge_loses_nothing_and_counts_nothing_twice(live_settings, environment_of, drain):
+    """Each order is 10. Every tenth is a guest's, and every tenth has a refund of 3 that names only the order."""
+    count, now, messages = 3_000, time.time(), []
+    for n in range(count):
+        messages.append({"ts": now, "customer_id": f"c{n % 50}" if n % 10 else None, "order_id": n, "total": 10})
+        if n % 10 == 1:
+            messages.append({"ts": now, "order_id": n, "total": -3})
+    topic, environment = fill(live_settings, "app", messages), os.environ | environment_of(live_settings)
+    for step in "loop.Bridge._hand_over", "outlets.Outlets.flush":  # before a batch is durable, and just after
+        command = [sys.executable, "-c", KILLED_IN_THIRD_BATCH.format(step=step), "bridge", "json", topic, "--drain"]
+        assert subprocess.run(command, env=environment, check=False).returncode == -signal.SIGKILL
+    with Bridge(live_settings, "json", topic) as bridge:
+        bridge.run(drain=True)
+
+    counts, _ = drain(live_settings, "orders")
+    assert (counts["applied"], counts["duplicate"] > 0) == (count, True)
+    with open_store(live_settings) as store:
+        customers = export(store)
+        assert not store.items(WAITING)
+        partitions = read_partitions(store, OrdersProcessor)
+        takings = sum(each.processor.books.takings()["revenue"].sum() for each in partitions)
+    expected = {f"c{n}": (60, 60 * (7 if n % 10 == 1 else 10)) for n in range(50) if n % 10}
+    assert {name: (orders, spend) for name, orders, spend in customers[:, :3].rows()} == expected
+    assert takings == 100 * (count * 10 - count // 10 * 3)
+
+
 def test_a_wrong_mapping_stops_before_anything_is_consumed(live_settings, cli):
     topic = fill(live_settings, "app", [{"ts": NOON, "who": "ann", "paid": 5}] * 100)
 
@@ -88,7 +152,9 @@ def test_erasing_a_customer_reaches_the_bridges_book(embedded_settings, drain, c
     drain(embedded_settings, "orders")
     with open_store(embedded_settings) as store:
         book = OrderBook(store)
-        book.events(Change("purchase", sale))
-        book.save()
+        assert book.took(Change("purchase", sale))
+        store.put_across(book.take_unsaved()[0])
         cli("customers", "erase", "ann", settings=embedded_settings)
-        assert book.events(Change("refund", {"order_id": 1, "refund_id": 1})) is None
+        book.expect([refund := Change("refund", {"order_id": 1, "refund_id": 1})])
+        book.fetch()
+        assert book.events(refund) is None

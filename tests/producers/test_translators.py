@@ -14,7 +14,7 @@ from ebbwatch.events.files import read_orders
 from ebbwatch.producers.bridge import order_book
 from ebbwatch.producers.bridge.debezium import Debezium
 from ebbwatch.producers.bridge.mapped import Mapped
-from ebbwatch.producers.bridge.messages import UntranslatableError, parse
+from ebbwatch.producers.bridge.messages import UntranslatableError
 from ebbwatch.producers.bridge.order_book import OrderBook, forget_customer, forget_old_orders
 from ebbwatch.producers.bridge.segment import Segment
 from ebbwatch.producers.bridge.shopify import Shopify
@@ -37,11 +37,14 @@ def events(store):
     def translate(translator, *bodies):
         found = []
         for offset, body in enumerate(bodies):
-            book = OrderBook(store)
-            for change in translator(body, f"t[0]@{offset}", NOON_MS):
+            book, parsed = OrderBook(store), translator.parse(json.dumps(body).encode())
+            book.expect(changes := translator.translate(parsed, f"t[0]@{offset}", NOON_MS))
+            book.fetch()
+            for change in changes:
                 made = book.events(change)
                 found += ["waiting"] if made is None else made
-            book.save()
+            for entries in book.take_unsaved():
+                store.put_across(entries)
         return found
 
     return translate
@@ -62,15 +65,16 @@ def track(event, user=None, **properties):
 
 @pytest.mark.parametrize("frame", [b"", b"\0\0\0\0\7", b"\1" + bytes(range(16))])
 def test_schema_registry_framing(frame):
-    assert parse(frame + b'{"a": 1}') == {"a": 1}
+    assert Segment({}).parse(frame + b'{"a": 1}') == {"a": 1}
 
 
 @pytest.mark.parametrize(
     ("value", "reason"), [(b"\0\0\0\0\7\2a", "Avro"), (b"[]", "not a JSON object"), (b"{\xff", "UTF-8")]
 )
-def test_what_is_not_a_json_object(value, reason):
+@pytest.mark.parametrize("kind", [Mapped, Debezium])
+def test_what_is_not_a_json_object(kind, value, reason):
     with pytest.raises(UntranslatableError, match=reason):
-        parse(value)
+        kind({}, None).parse(value)
 
 
 def test_segment(events):
@@ -215,10 +219,19 @@ def test_any_json_by_paths(events):
     ]
 
 
+@pytest.mark.parametrize("nothing", ["", "null", " undefined"])
+def test_an_order_id_that_means_none_is_replaced_so_that_no_order_is_lost_or_repeated(events, nothing):
+    ids = ["t[0]@0", "t[0]@1"]
+    made = events(Segment({}), *[track("Order Completed", order_id=nothing, total=1)] * 2)
+    assert [event["order_id"] for event in made] == ids
+    made = events(Mapped({}, None), *[{"ts": NOON, "customer_id": 7, "order_id": nothing, "total": 1}] * 2)
+    assert [event["order_id"] for event in made] == ids
+
+
 def test_readings_and_records_by_their_usual_names():
-    (reading,) = Mapped({}, None)({"ts": NOON, "detector": 4, "speed_mph": 50}, "", 0)
+    (reading,) = Mapped({}, None).translate({"ts": NOON, "detector": 4, "speed_mph": 50}, "", 0)
     assert (reading.kind, reading.fields) == ("traffic", {"timestamp": NOON, "sensor_id": 4, "speed": 80.4672})
-    (record,) = Mapped({"age": "person.age"}, "records")({"person": {"age": 4}}, "t[0]@0", 0)
+    (record,) = Mapped({"age": "person.age"}, "records").translate({"person": {"age": 4}}, "t[0]@0", 0)
     assert (record.fields["id"], record.fields["age"]) == ("t[0]@0", 4)
 
 

@@ -3,68 +3,92 @@
 import base64
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any
+from functools import lru_cache
+from typing import Any, TypedDict
 
+import msgspec
+
+from ebbwatch.events.decoding import UNREADABLE, explain
 from ebbwatch.events.times import DAY, EPOCH
 from ebbwatch.producers.bridge.mapped import Mapped, is_refund
-from ebbwatch.producers.bridge.messages import Change, UntranslatableError, at, first, objects
+from ebbwatch.producers.bridge.messages import Change, Translator, UntranslatableError, at, first, objects
 
-REMEMBERED_ORDERS = 100_000
+REMEMBERED_ORDERS = 50_000  # at least
 
 # Times with no zone, by the last part of their type's name, and how many milliseconds their unit is.
 _WALL_TIMES = {"Date": DAY, "Timestamp": 1, "MicroTimestamp": 1e-3, "NanoTimestamp": 1e-6}
 
+_NoObject = list[Any] | str | float | bool | None
 
-class Debezium:
+
+class _Position(TypedDict, total=False):
+    ts_ms: Any
+
+
+class _Envelope(TypedDict, total=False):
+    """Only what is used, as most of a message is its source and its schema."""
+
+    op: Any
+    ts_ms: Any
+    ddl: Any
+    status: Any
+    before: Any
+    after: Any
+    source: _Position | _NoObject
+    schema: msgspec.Raw
+    payload: Any
+
+
+class Debezium(Translator):
+    _decode = msgspec.json.Decoder(_Envelope | _NoObject).decode
+
     def __init__(self, paths: Mapping[str, str], stream: str | None) -> None:
         self._mapped = Mapped({field: path.removeprefix("after.") for field, path in paths.items()}, stream)
-        self._versions: dict[str, tuple[int, int]] = {}
+        self._versions: dict[str, tuple[int, int]] = {}  # by order: its last time, and its earlier changes then
+        self._older_versions: dict[str, tuple[int, int]] = {}
 
-    def __call__(self, body: dict[str, Any], origin: str, arrived_ms: int) -> list[Change]:
+    def translate(self, body: dict[str, Any], origin: str, arrived_ms: int) -> list[Change]:
         envelope = body["payload"] if "payload" in body and "op" not in body else body
-        if envelope is None:
-            return []
-        if not isinstance(envelope, dict) or not {"op", "ts_ms", "ddl", "status"} & envelope.keys():
+        if not isinstance(envelope, dict) or (operation := envelope.get("op")) not in ("c", "u", "r", "d"):
+            if envelope is None or (isinstance(envelope, dict) and {"op", "ts_ms", "ddl", "status"} & envelope.keys()):
+                return []  # a heartbeat, a truncation or a change of schema
             raise UntranslatableError("The message is no Debezium envelope. For rows alone, use `bridge json`.")
-        operation = envelope.get("op")
-        if operation not in ("c", "u", "r", "d"):  # a heartbeat, a truncation or a change of schema
-            return []
-        types = _column_types(body.get("schema"))
-        changed_ms = first(at(envelope, "source.ts_ms"), envelope.get("ts_ms"), arrived_ms)
-        if not isinstance(changed_ms, int):
+        types = _column_types(bytes(body["schema"])) if "schema" in body else None
+        changed_ms = source.get("ts_ms") if isinstance(source := envelope.get("source"), dict) else None
+        if not isinstance(changed_ms := changed_ms or first(changed_ms, envelope.get("ts_ms"), arrived_ms), int):
             raise UntranslatableError("The envelope's ts_ms is not a number.")
         row = _plain_row(envelope.get("before" if operation == "d" else "after"), types)
-        changes = self._changes(row, origin, arrived_ms, deleted=operation == "d")
-        if operation == "u" and changes and changes[0].kind == "purchase" and envelope.get("before"):
-            changes += self._former_owner(_plain_row(envelope["before"], types), changes[0])
-        orders = [change for change in changes if change.kind not in ("traffic", "records")]
-        if orders:
-            version = self._version(str(orders[0].fields.get("order_id")), changed_ms)
-            for change in orders:
-                change.fields["updated_at"] = version
-        return changes
-
-    def _changes(self, row: dict[str, Any], origin: str, arrived_ms: int, deleted: bool = False) -> list[Change]:
-        """The row's primary key identifies whatever has no other id."""
-        key = first(row.get("id"), row.get("ID"))
-        if deleted:  # the row may hold nothing but its key
-            stream, fields = self._mapped.fields(row)
-            if stream != "orders":
-                return []
-            order_id = first(fields.get("order_id"), key)
-            if is_refund(fields):
-                refund = {"order_id": order_id, "refund_id": first(fields.get("refund_id"), key), "amount": 0}
-                return [Change("refund", refund | {"timestamp": arrived_ms})]
-            return [Change("cancellation", {"order_id": order_id})]
+        key = row.get("id") or first(row.get("id"), row.get("ID"))  # it identifies whatever has no other id
         try:
-            changes = self._mapped(row, origin, arrived_ms, key)
+            if operation == "d":
+                changes = self._deletion(row, key, arrived_ms)
+            else:
+                changes = self._mapped.translate(row, origin, arrived_ms, key)
         except UntranslatableError as error:
             advice = " For a DECIMAL column, turn schemas on or set decimal.handling.mode=string."
             raise UntranslatableError(f"{error}{advice if 'not a number' in str(error) else ''}") from None
+        if not changes or (kind := changes[0].kind) == "records":
+            return changes
+        if operation == "u" and kind == "purchase" and envelope.get("before"):
+            changes += self._former_owner(_plain_row(envelope["before"], types), changes[0])
+        version = None if kind == "traffic" else self._version(str(changes[0].fields.get("order_id")), changed_ms)
         for change in changes:
-            if change.kind != "records" and "timestamp" in change.fields:
-                change.fields["timestamp"] = _in_milliseconds(change.fields["timestamp"])
+            if isinstance(time := change.fields.get("timestamp"), int):
+                change.fields["timestamp"] = _in_milliseconds(time)
+            if version is not None:
+                change.fields["updated_at"] = version
         return changes
+
+    def _deletion(self, row: dict[str, Any], key: Any, arrived_ms: int) -> list[Change]:
+        """The row may hold nothing but its key."""
+        stream, fields = self._mapped.fields(row)
+        if stream != "orders":
+            return []
+        order_id = first(fields.get("order_id"), key)
+        if is_refund(fields):
+            refund = {"order_id": order_id, "refund_id": first(fields.get("refund_id"), key), "amount": 0}
+            return [Change("refund", refund | {"timestamp": arrived_ms})]
+        return [Change("cancellation", {"order_id": order_id})]
 
     def _former_owner(self, before: dict[str, Any], purchase: Change) -> list[Change]:
         """An order that moves to another customer leaves the first."""
@@ -75,21 +99,29 @@ class Debezium:
 
     def _version(self, order: str, changed_ms: int) -> int:
         """One transaction's changes share a time, yet the last must win."""
-        if len(self._versions) > REMEMBERED_ORDERS:
-            self._versions = dict(list(self._versions.items())[REMEMBERED_ORDERS // 2 :])
-        last_ms, earlier = self._versions.pop(order, (0, 0))
-        self._versions[order] = changed_ms, earlier + 1 if last_ms == changed_ms else 0
-        return sum(self._versions[order])
+        if len(self._versions) >= REMEMBERED_ORDERS:
+            self._versions, self._older_versions = {}, self._versions
+        last_ms, earlier = self._versions.get(order) or self._older_versions.get(order) or (0, 0)
+        step = earlier + 1 if last_ms == changed_ms else 0
+        self._versions[order] = changed_ms, step
+        return changed_ms + step
 
 
-def _column_types(schema: Any) -> dict[str, dict[str, Any]]:
+@lru_cache(maxsize=16)
+def _column_types(written: bytes) -> dict[str, dict[str, Any]]:
+    try:
+        schema = msgspec.json.decode(written)
+    except UNREADABLE as error:
+        raise UntranslatableError(explain(error)) from None
     after = next((part for part in objects(at(schema, "fields")) if part.get("field") == "after"), None)
     return {str(column.get("field")): column for column in objects(at(after, "fields")) if "name" in column}
 
 
-def _plain_row(row: Any, types: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def _plain_row(row: Any, types: dict[str, dict[str, Any]] | None) -> dict[str, Any]:
     if not isinstance(row, dict):
         raise UntranslatableError("The envelope holds no row as a JSON object.")
+    if not types:
+        return row
     try:
         return row | {name: _plain(row[name], column) for name, column in types.items() if row.get(name) is not None}
     except (TypeError, ValueError, KeyError, OverflowError) as error:
@@ -112,8 +144,6 @@ def _decimal(packed: str, scale: int) -> float:
     return float(f"{unscaled}e{-scale}") if scale else unscaled
 
 
-def _in_milliseconds(time: Any) -> Any:
+def _in_milliseconds(time: int) -> int:
     """With no schema, a time's size shows whether it counts days, microseconds or nanoseconds."""
-    if not isinstance(time, int):
-        return time
     return time * DAY if time < 1e5 else time // 10**6 if time > 1e17 else time // 10**3 if time > 1e14 else time

@@ -1,5 +1,6 @@
 """A message from someone else's topic, and what a translator makes of it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -7,14 +8,20 @@ import msgspec
 
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.decoding import UNREADABLE, explain
+from ebbwatch.events.ids import NO_ID
 
 _FRAME_BYTES = {0: 5, 1: 17}  # Schema Registry puts a version byte, then a schema's number or GUID, before the body
-
-_decode = msgspec.json.Decoder().decode
+_NO_IDS = frozenset(["", *NO_ID])
 
 
 class UntranslatableError(EbbwatchError):
     """The message is set aside, with this as its reason."""
+
+
+class Source(msgspec.Struct, gc=False):
+    origin: str  # its topic, partition and offset
+    value: bytes
+    arrived_ms: int = 0  # when it entered the topic
 
 
 class Change(msgspec.Struct, gc=False):
@@ -28,21 +35,22 @@ class Change(msgspec.Struct, gc=False):
     alias: Any = None  # the id by which refunds name the order, if that is not its order_id
 
 
-# Takes a message's body, its origin, and the time in milliseconds at which it entered the topic.
-Translator = Callable[[dict[str, Any], str, int], list[Change]]
+class Translator(ABC):
+    _decode: Callable[[bytes], Any] = msgspec.json.Decoder().decode
 
+    def parse(self, value: bytes) -> dict[str, Any]:
+        framing = _FRAME_BYTES.get(value[0])
+        try:
+            body = self._decode(value[framing:] if framing else value)
+        except UNREADABLE as error:
+            avro = "The message is Avro or Protobuf. Give the bridge a topic of JSON."
+            raise UntranslatableError(avro if framing else explain(error)) from None
+        if not isinstance(body, dict):
+            raise UntranslatableError("The message is not a JSON object.")
+        return body
 
-def parse(value: bytes) -> dict[str, Any]:
-    framing = _FRAME_BYTES.get(value[0], 0)
-    try:
-        body = _decode(value[framing:] if framing else value)
-    except UNREADABLE as error:
-        if framing:
-            raise UntranslatableError("The message is Avro or Protobuf. Give the bridge a topic of JSON.") from None
-        raise UntranslatableError(explain(error)) from None
-    if not isinstance(body, dict):
-        raise UntranslatableError("The message is not a JSON object.")
-    return body
+    @abstractmethod
+    def translate(self, body: dict[str, Any], origin: str, arrived_ms: int) -> list[Change]: ...
 
 
 def at(body: Any, path: str) -> Any:
@@ -64,10 +72,13 @@ def first(*values: Any) -> Any:
     return None
 
 
-def overridden(fields: dict[str, Any], body: dict[str, Any], paths: Mapping[str, str]) -> dict[str, Any]:
-    for field, path in paths.items():
-        fields[field] = at(body, path)
-    return fields
+def as_id(value: Any) -> Any:
+    """None for what `clean_id` would leave nothing of, such as "null", so that the event is given an id."""
+    return None if isinstance(value, str) and value.strip() in _NO_IDS else value
+
+
+def at_paths(body: dict[str, Any], paths: Mapping[str, str]) -> dict[str, Any]:
+    return {field: at(body, path) for field, path in paths.items()}
 
 
 def objects(value: Any) -> list[dict[str, Any]]:

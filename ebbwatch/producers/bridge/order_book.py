@@ -2,7 +2,8 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Any
 from zlib import crc32
 
@@ -13,9 +14,13 @@ from ebbwatch.producers.bridge.messages import Change, UntranslatableError, firs
 from ebbwatch.state.store import Store
 
 KEPT_DAYS = 400
-TABLES = [f"bridge-orders-{part}" for part in range(32)]  # so that a scan holds only a part in memory
+PARTS = 32  # so that a scan holds only a part in memory
+TABLES = [f"bridge-orders-{part}" for part in range(PARTS)]
+
+_LOOKED_UP = {"purchase": ["order"], "refund": ["order", "after"], "cancellation": ["order", "after"]}
 
 Fields = dict[str, Any]
+Entries = dict[str, dict[str, str]]  # by table, then by key
 
 
 class _Order(msgspec.Struct, array_like=True, gc=False):
@@ -37,29 +42,53 @@ class _Aftermath(msgspec.Struct, array_like=True):
 
 
 class OrderBook:
+    """For a batch: offer each change to `took` or `expect`, then `fetch`, and ask for the expected ones' `events`."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._unsaved: dict[str, _Order | _Aftermath] = {}
+        self._unsaved: Entries = defaultdict(dict)
+        self._of_guests: set[str] = set()
+        self._fetched: dict[str, bytes | None] = {}
         self._day = _today()
+
+    def took(self, change: Change) -> bool:
+        """Record a customer's purchase, whose one event is its fields, unless it must follow an expected change."""
+        fields = change.fields
+        if change.kind != "purchase" or not (customer := clean_id(fields.get("customer_id"))):
+            return False
+        if (key := f"order:{_name(change)}") in self._fetched:
+            return False
+        self._unsaved[_table(key)][key] = _encode(self._order(customer, fields)).decode()
+        return True
+
+    def expect(self, changes: Iterable[Change]) -> None:
+        for change in changes:
+            for prefix in _LOOKED_UP.get(change.kind, ()):
+                self._fetched[f"{prefix}:{_name(change)}"] = None
+
+    def fetch(self) -> None:
+        """Read, in one round trip, all that the expected changes may need."""
+        wanted = defaultdict(list)
+        for key in self._fetched:
+            wanted[_table(key)].append(key)
+        self._fetched = dict(zip(chain(*wanted.values()), self._store.get_across(wanted), strict=True))
 
     def events(self, change: Change) -> list[Fields] | None:
         """The order events that a change comes to. None if it needs an order that has not been seen."""
-        fields = change.fields
+        fields, name = change.fields, _name(change)
+        customer = clean_id(fields.get("customer_id"))
         if change.kind == "withdrawal":
             return [fields]
-        name = clean_id(fields.get("order_id") if change.alias is None else change.alias)
         if change.kind == "purchase":
-            purchase = self._order(fields)
             # The ledger counts a customer's repeats once, but it keeps no guest's orders.
-            if not purchase.customer_id and self._get(f"order:{name}", _Order):
+            if not customer and self._get(f"order:{name}", _Order):
                 return []
-            self._unsaved[f"order:{name}"] = purchase
+            self._put(f"order:{name}", self._order(customer, fields))
             return [fields]
         order = self._get(f"order:{name}", _Order) if name else None
         if order is None and change.kind == "cancellation" and fields.get("timestamp") and "customer_id" in fields:
-            order = self._unsaved[f"order:{name}"] = self._order(fields)
+            self._put(f"order:{name}", order := self._order(customer, fields))
         if order is None:
-            customer = clean_id(fields.get("customer_id"))
             complete = change.kind == "refund" and fields.get("amount") is not None
             if name and not (complete and customer):
                 return None
@@ -69,28 +98,35 @@ class OrderBook:
         after = self._get(f"after:{name}", _Aftermath) or _Aftermath(self._day, order.customer_id)
         events = _refund(order, after, fields) if change.kind == "refund" else _cancel(order, after, fields)
         if name:
-            self._unsaved[f"after:{name}"] = after
+            self._put(f"after:{name}", after)
         return events
 
-    def save(self) -> None:
-        tables: dict[str, dict[str, bytes]] = defaultdict(dict)
-        for key, entry in self._unsaved.items():
-            tables[_table(key)][key] = _encode(entry)
-        for table, entries in tables.items():
-            self._store.put_many(table, entries)
-        self._unsaved, self._day = {}, _today()
+    def take_unsaved(self) -> tuple[Entries, Entries]:
+        """Customers' entries and guests', for `Store.put_across`. Save both before the next `fetch`."""
+        customers, guests = self._unsaved, defaultdict[str, dict[str, str]](dict)
+        for key in self._of_guests:
+            guests[_table(key)][key] = customers[_table(key)].pop(key)
+        self._unsaved, self._of_guests, self._fetched, self._day = defaultdict(dict), set(), {}, _today()
+        return customers, guests
 
-    def _order(self, fields: Fields) -> _Order:
-        get = fields.get
+    def _order(self, customer: str, fields: Fields) -> _Order:
         return _Order(
-            self._day, clean_id(get("customer_id")), get("order_id"), get("timestamp"), get("amount"), get("currency")
+            self._day,
+            customer,
+            fields.get("order_id"),
+            fields.get("timestamp"),
+            fields.get("amount"),
+            fields.get("currency"),
         )
 
+    def _put(self, key: str, entry: _Order | _Aftermath) -> None:
+        self._unsaved[_table(key)][key] = _encode(entry).decode()
+        if not entry.customer_id:
+            self._of_guests.add(key)
+
     def _get(self, key: str, kind: type[Any]) -> Any:
-        if key in self._unsaved:
-            return self._unsaved[key]
-        stored = self._store.get(_table(key), key)
-        return stored and msgspec.json.decode(stored, type=kind)
+        entry = self._unsaved.get(_table(key), {}).get(key) or self._fetched[key]
+        return entry and msgspec.json.decode(entry, type=kind)
 
 
 def forget_customer(store: Store, customer_id: str) -> None:
@@ -131,8 +167,12 @@ def _owner(order: _Order) -> Fields:
     return {"customer_id": order.customer_id or None, "order_id": order.order_id}
 
 
+def _name(change: Change) -> str:
+    return clean_id(change.fields.get("order_id") if change.alias is None else change.alias)
+
+
 def _table(key: str) -> str:
-    return TABLES[crc32(key.encode()) % len(TABLES)]
+    return TABLES[crc32(key.encode()) % PARTS]
 
 
 def _today() -> int:

@@ -6,7 +6,16 @@ from functools import lru_cache
 from typing import Any
 
 from ebbwatch.events.files.orders import WHOLE_REFUND
-from ebbwatch.producers.bridge.messages import Change, UntranslatableError, first, number, objects, overridden
+from ebbwatch.producers.bridge.messages import (
+    Change,
+    Translator,
+    UntranslatableError,
+    as_id,
+    at_paths,
+    first,
+    number,
+    objects,
+)
 
 _KINDS: dict[str, Any] = {
     "order completed": "purchase",
@@ -24,10 +33,10 @@ def _kind(event: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Segment:
+class Segment(Translator):
     paths: Mapping[str, str]
 
-    def __call__(self, body: dict[str, Any], origin: str, arrived_ms: int) -> list[Change]:
+    def translate(self, body: dict[str, Any], origin: str, arrived_ms: int) -> list[Change]:
         if "batch" in body:
             calls = enumerate(objects(body["batch"]))
             return [change for at, call in calls for change in self._call(call, f"{origin}.{at}", arrived_ms)]
@@ -48,14 +57,15 @@ class Segment:
             "amount": given.get("total") or first(given.get("total"), given.get("revenue"), given.get("value")),
             "currency": given.get("currency"),
         }
-        overridden(fields, call, self.paths)
+        if self.paths:
+            fields |= at_paths(call, self.paths)
         if fields["amount"] is None and kind != "cancellation" and (products := objects(given.get("products"))):
             fields["amount"] = sum(
                 number(product.get("price"), "price of a product") * number(product.get("quantity", 1), "quantity")
                 for product in products
             )
         if kind == "purchase":
-            if fields["order_id"] is None:
+            if as_id(fields["order_id"]) is None:
                 fields["order_id"] = delivery
         elif kind == "refund":
             whole = WHOLE_REFUND if fields["amount"] is None else None  # an order is refunded in full only once

@@ -5,26 +5,25 @@ from dataclasses import dataclass
 from typing import Any
 
 from ebbwatch.events.files.orders import WHOLE_REFUND
-from ebbwatch.producers.bridge.messages import Change, UntranslatableError, at, first, number, objects, overridden
+from ebbwatch.producers.bridge.messages import Change, Translator, UntranslatableError, at_paths, first, number, objects
 
 _NEVER_PAID = ("voided", "expired")
 _PAID_OUT = ("success", "pending", None)  # no webhook follows when a pending refund succeeds
 
 
 @dataclass(frozen=True)
-class Shopify:
+class Shopify(Translator):
     paths: Mapping[str, str]  # within an order
 
-    def __call__(self, body: dict[str, Any], origin: str, arrived_ms: int) -> list[Change]:
+    def translate(self, body: dict[str, Any], origin: str, arrived_ms: int) -> list[Change]:
         changes = self._changes(body, origin, arrived_ms)
-        if self.paths.get("order_id") == "name" and changes and changes[-1].kind != "purchase":
+        if self.paths and self.paths.get("order_id") == "name" and changes and changes[-1].kind != "purchase":
             changes.append(_in_place_of_export(changes[-1]))
         return changes
 
     def _changes(self, body: dict[str, Any], origin: str, arrived_ms: int) -> list[Change]:
-        for wrapper in ("order", "refund"):  # as the REST API returns them
-            if len(body) == 1 and isinstance(body.get(wrapper), dict):
-                body = body[wrapper]
+        if len(body) == 1 and isinstance(wrapped := body.get("order", body.get("refund")), dict):
+            body = wrapped  # as the REST API returns it
         if body.get("test") is True:
             return []
         if "order_id" in body and ("transactions" in body or "refund_line_items" in body):
@@ -36,23 +35,26 @@ class Shopify:
         return self._order(body, origin, arrived_ms)
 
     def _order(self, order: dict[str, Any], origin: str, arrived_ms: int) -> list[Change]:
-        order_id = first(order.get("id"), origin)
+        get = order.get
+        order_id, customer = get("id") or first(get("id"), origin), get("customer")
         fields = {
-            "timestamp": first(order.get("processed_at"), order.get("created_at")),
-            "customer_id": at(order, "customer.id"),
+            "timestamp": get("processed_at") or get("created_at"),
+            "customer_id": customer.get("id") if isinstance(customer, dict) else None,
             "order_id": order_id,
             "amount": order["total_price"],  # current_total_price has refunds taken off already
-            "currency": order.get("currency"),
-            "updated_at": first(order.get("updated_at"), order.get("cancelled_at")),
+            "currency": get("currency"),
+            "updated_at": get("updated_at") or first(get("cancelled_at")),
         }
-        overridden(fields, order, self.paths)
-        if "email" in self.paths.get("customer_id", "") and isinstance(fields["customer_id"], str):
-            fields["customer_id"] = fields["customer_id"].lower()  # as in an export
-        if order.get("cancelled_at") or order.get("financial_status") in _NEVER_PAID:
+        if self.paths:
+            fields |= at_paths(order, self.paths)
+            if "email" in self.paths.get("customer_id", "") and isinstance(fields["customer_id"], str):
+                fields["customer_id"] = fields["customer_id"].lower()  # as in an export
+        if get("cancelled_at") or get("financial_status") in _NEVER_PAID:
             return [Change("cancellation", fields | {"updated_at": first(fields["updated_at"], arrived_ms)}, order_id)]
         changes = [Change("purchase", fields, order_id)]
-        for place, refund in enumerate(objects(order.get("refunds"))):
-            changes += _refund(refund, order_id, f"{origin}.{place}", arrived_ms)
+        if refunds := get("refunds"):
+            for place, refund in enumerate(objects(refunds)):
+                changes += _refund(refund, order_id, f"{origin}.{place}", arrived_ms)
         return changes
 
 

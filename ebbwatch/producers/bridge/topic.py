@@ -1,22 +1,26 @@
 """The topic that a bridge reads. Its consumer group's offsets move only when told to."""
 
 import logging
+from collections.abc import Callable
+from itertools import filterfalse
 from typing import Any
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Message, TopicPartition
 
 from ebbwatch.errors import EbbwatchError
+from ebbwatch.producers.bridge.messages import Source
 from ebbwatch.producers.kafka import CONNECT_SECONDS, confluent_config, unreachable
 from ebbwatch.settings import Settings
 
-BATCH_MESSAGES = 50_000
+BATCH_MESSAGES = 20_000  # a crash repeats a batch, and consumers remember only the latest orders of guests
 LINGER_SECONDS = 0.02
+SESSION_MS = 10_000  # how long a dead bridge keeps its partitions
 
 log = logging.getLogger(__name__)
 
 
 class SourceTopic:
-    def __init__(self, settings: Settings, name: str, from_start: bool) -> None:
+    def __init__(self, settings: Settings, name: str, from_start: bool, before_rebalance: Callable[[], None]) -> None:
         self.name = name
         self._consumer = Consumer(
             confluent_config(settings)
@@ -25,10 +29,11 @@ class SourceTopic:
                 "enable.auto.commit": False,
                 "enable.partition.eof": True,
                 "auto.offset.reset": "earliest",
-                "session.timeout.ms": 10_000,
-                "heartbeat.interval.ms": 1_000,
+                "session.timeout.ms": SESSION_MS,
+                "heartbeat.interval.ms": SESSION_MS // 10,
                 "fetch.wait.max.ms": 100,
                 "fetch.queue.backoff.ms": 10,
+                "on_commit": _committed,
             }
         )
         try:
@@ -47,21 +52,26 @@ class SourceTopic:
         except EbbwatchError:
             self.close()
             raise
+        self._prefixes: dict[int, str] = {}  # of each partition's origins
         self._to_rewind = set(self._ends) if from_start else set()
         self._unread: set[int] | None = None  # the assigned partitions that have not reached their end
-        self._consumer.subscribe([name], on_assign=self._assigned)
+        self._consumer.subscribe([name], on_assign=self._assigned, on_revoke=lambda *_: before_rebalance())
 
     @property
     def drained(self) -> bool:
         """Whether everything that the topic held at the start has been read."""
         return self._unread == set()
 
-    def poll(self, timeout_s: float) -> list[Message]:
+    def poll(self, timeout_s: float) -> list[Source]:
         polled: list[Any] = self._consumer.consume(1, timeout_s)
         if polled:
             polled += self._consumer.consume(BATCH_MESSAGES, LINGER_SECONDS)
-        messages = [message for message in polled if not message.error()]
-        for notice in filter(Message.error, polled) if len(messages) < len(polled) else ():
+        prefixes = self._prefixes
+        sources = [
+            Source(prefixes[each.partition()] + str(each.offset()), each.value() or b"", each.timestamp()[1])
+            for each in filterfalse(Message.error, polled)
+        ]
+        for notice in filter(Message.error, polled) if len(sources) < len(polled) else ():
             if notice.error().code() != KafkaError._PARTITION_EOF:
                 log.warning("Kafka: %s", notice.error().str())
             elif self._unread:
@@ -69,21 +79,23 @@ class SourceTopic:
         if self._unread:
             positions = self._consumer.position([TopicPartition(self.name, number) for number in self._unread])
             self._unread -= {each.partition for each in positions if each.offset >= self._ends.get(each.partition, 0)}
-        return messages
+        return sources
 
-    def commit(self) -> None:
-        """All that `poll` has returned is done with. If this fails those messages come again, and count once."""
-        try:
-            self._consumer.commit(asynchronous=False)
-        except KafkaException as error:
-            if error.args[0].code() != KafkaError._NO_OFFSET:
-                log.warning("Kafka did not record the bridge's place: %s", error.args[0].str())
+    def place(self) -> list[TopicPartition]:
+        """Just after all that `poll` has returned."""
+        return [each for each in self._consumer.position(self._consumer.assignment()) if each.offset >= 0]
+
+    def commit(self, place: list[TopicPartition]) -> None:
+        """If this fails, the messages before `place` come again, and count once. Closing waits for it."""
+        if place:
+            self._consumer.commit(offsets=place, asynchronous=True)
 
     def close(self) -> None:
         self._consumer.close()
 
     def _assigned(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         self._unread = {each.partition for each in partitions}
+        self._prefixes |= {number: f"{self.name}[{number}]@" for number in self._unread}
         rewound = self._to_rewind & self._unread
         self._to_rewind -= rewound
         consumer.assign(
@@ -92,3 +104,8 @@ class SourceTopic:
                 for each in partitions
             ]
         )
+
+
+def _committed(error: Any, _: object) -> None:
+    if error:
+        log.warning("Kafka did not record the bridge's place: %s", error.str())
