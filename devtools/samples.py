@@ -17,7 +17,7 @@ import polars as pl
 
 from devtools.servers import Redis
 from ebbwatch.engine.engine import Engine
-from ebbwatch.engine.owned import Messages
+from ebbwatch.engine.messages import Messages
 from ebbwatch.engine.processor import Setup
 from ebbwatch.engine.processors import processor_for
 from ebbwatch.events.times import DAY, to_ms

@@ -4,7 +4,7 @@ import time
 from bisect import bisect_right
 
 from ebbwatch.consumers.source import Extent, Source
-from ebbwatch.engine.owned import Messages
+from ebbwatch.engine.messages import Messages
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.settings import Settings
 from ebbwatch.state.catalogue import Catalogue
@@ -13,6 +13,8 @@ from ebbwatch.state.store import Store
 
 BATCH_MESSAGES = 100_000
 IDLE_SECONDS = 0.05
+# A small batch is nearly all fixed cost. Resting after one leaves the process and the file to those who send.
+TRICKLE_MESSAGES, REST_TIMES_WORK = 1_000, 4
 
 
 class AlreadyRunningError(EbbwatchError):
@@ -32,8 +34,11 @@ class InboxSource(Source):
         self.assigned = set(range(self.partitions))
         self.joined = True
         self._offsets: dict[int, int] = {}
+        self._trickled_at: float | None = None
 
     def poll(self, timeout_s: float) -> list[Messages]:
+        if self._trickled_at is not None:
+            time.sleep(min(timeout_s, REST_TIMES_WORK * (time.monotonic() - self._trickled_at)))
         batches, size = [], 0
         waiting = self._inbox.waiting() & self._offsets.keys()
         self.caught_up = self._offsets.keys() - waiting
@@ -48,6 +53,7 @@ class InboxSource(Source):
                 self.caught_up.add(partition)
         if not batches:
             time.sleep(min(timeout_s, IDLE_SECONDS))
+        self._trickled_at = time.monotonic() if 0 < size < TRICKLE_MESSAGES else None
         return batches
 
     def seek(self, partition: int, offset: int) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
 
 from ebbwatch.consumers.source import Extent, Source
-from ebbwatch.engine.owned import Messages
+from ebbwatch.engine.messages import Messages
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.decoding import STREAMS
 from ebbwatch.producers.kafka import Cluster, confluent_config, ensure_topic, unreachable
@@ -44,14 +44,17 @@ class _Arrived:
 
     values: list[Any] = field(default_factory=list)
     offsets: list[Any] = field(default_factory=list)
-    times_ms: list[int] = field(default_factory=list)
+    times_ms: list[int] = field(default_factory=list)  # of the first alone, unless the stream is timed by the log
     next_offset: int = 0
 
     def messages(self, topic: str, partition: int) -> Messages:
         def origin(position: int) -> str:
             return f"{topic}[{partition}]@{self.offsets[position]}"
 
-        return Messages(partition, self.values, self.next_offset, origin, self.times_ms.__getitem__)
+        def arrival_ms(position: int) -> int:
+            return self.times_ms[min(position, len(self.times_ms) - 1)]
+
+        return Messages(partition, self.values, self.next_offset, origin, arrival_ms)
 
 
 class KafkaSource(Source):

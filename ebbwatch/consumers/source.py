@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from ebbwatch.engine.owned import Messages
+from ebbwatch.engine.messages import Messages
 
 
 @dataclass(frozen=True)

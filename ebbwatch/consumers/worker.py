@@ -19,7 +19,7 @@ from ebbwatch.consumers.source import Source
 from ebbwatch.consumers.tally import Tally
 from ebbwatch.consumers.ticks import Ticker
 from ebbwatch.engine.engine import Engine, check_partition_count
-from ebbwatch.engine.owned import Messages
+from ebbwatch.engine.messages import Messages
 from ebbwatch.engine.processor import Setup
 from ebbwatch.engine.processors import processor_for
 from ebbwatch.errors import UnavailableError
@@ -61,7 +61,7 @@ class Worker:
             self._publisher = opened.enter_context(closing(open_publisher(settings, stream)))
             self.delivery = Delivery(settings, self.store, stream, self._owned_shards, self._is_caught_up, on_alerts)
             opened.callback(self.delivery.close)
-            self.engine.address = self.delivery.address
+            self.engine.address, self.engine.gathers = self.delivery.address, bool(settings.kafka)
             self.monitor = Monitor(settings, self.engine)
             self.pulse = Pulse(self.source, self.engine, self.delivery.couriers, settings.stall_s, self.monitor.observe)
             self._opened = opened.pop_all()

@@ -5,19 +5,22 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic
 
-from ebbwatch.engine.owned import Messages, Observer, OwnedPartition
+from ebbwatch.engine.messages import Messages
+from ebbwatch.engine.owned import Observer, OwnedPartition
 from ebbwatch.engine.processor import Processor, Setup
 from ebbwatch.engine.saving import Committed, Saving
 from ebbwatch.engine.stored import Setups, trying_model
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.alerts import Alert
-from ebbwatch.events.decoding import E
+from ebbwatch.events.decoding import Decoded, E
 from ebbwatch.state.head import Head
 from ebbwatch.state.store import Commit, Shard, Store
 
 REFRESH_SECONDS = 0.8
+BUSY_REFRESH_SECONDS = 0.9  # in a step with events, so that views are mostly refreshed between bursts
 REFRESH_BUDGET_SECONDS = 0.01  # in one step, so that views never hold up an alert
 SETTLING_BUDGET_SECONDS = 0.25
+SMALL_BATCH = 500
 
 
 class Engine(Generic[E]):
@@ -28,6 +31,7 @@ class Engine(Generic[E]):
         self.owned: dict[int, OwnedPartition[E]] = {}
         self.observer: Observer | None = None
         self.address: Callable[[Commit, list[Alert]], None] | None = None  # may add letters to a commit's outbox
+        self.gathers = False  # whether a few plain events wait for the commit of their views, within a second
         self._thread = ThreadPoolExecutor(1, "ebbwatch-saving")
         self._launch, self._setups = setup, Setups(store)
         self._refreshed_at: dict[int, float] = {}
@@ -57,24 +61,24 @@ class Engine(Generic[E]):
             self.owned.pop(number, None)
 
     def step(self, batches: Iterable[Messages] = (), settling: bool = False) -> Committed:
-        """Process a batch for some partitions, refresh the views that are due, and commit each changed partition.
+        """Process a batch for some partitions, refresh the views that are due, and commit.
 
         When `settling` no events are to come, so every stale view is due and they may take longer.
         """
         messages = {batch.partition: batch for batch in batches}
-        due = self.due_for_refresh(0 if settling else REFRESH_SECONDS)
+        due = self.due_for_refresh(0 if settling else BUSY_REFRESH_SECONDS if messages else REFRESH_SECONDS)
         budget_s = SETTLING_BUDGET_SECONDS if settling else REFRESH_BUDGET_SECONDS
-        saving = Saving(self.store, self._thread)
+        decoded, saving = self._decode_small(messages), Saving(self.store, self._thread)
         for place, number in enumerate(dict.fromkeys([*due, *self.owned])):
             owned = self.owned[number]
             if number in messages:
-                owned.process(messages[number], self.observer)
+                owned.process(messages[number], self.observer, decoded.get(number))
             if place < len(due) and budget_s > 0:
                 started = time.monotonic()
                 owned.refresh()
                 self._refreshed_at[number] = time.monotonic()
                 budget_s -= self._refreshed_at[number] - started
-            if owned.unsaved:
+            if owned.unsaved and not (self.gathers and owned.may_wait and place >= len(due)):
                 alerts, arrivals_ms, commit = owned.alerts, owned.arrivals_ms, owned.take_commit()
                 if self.address:
                     self.address(commit, alerts)
@@ -102,6 +106,19 @@ class Engine(Generic[E]):
     def square_models(self) -> None:
         """Let go of pruned models, and put back any that was pruned just as a partition here took it up."""
         self._setups.square_models({model_id for owned in self.owned.values() for model_id in owned.head.models})
+
+    def _decode_small(self, messages: dict[int, Messages]) -> dict[int, Decoded[E]]:
+        """A call costs as much as a few hundred messages, so small batches share one."""
+        small: dict[str, list[Messages]] = {}
+        for number, batch in messages.items():
+            if number in self.owned and len(batch.values) < SMALL_BATCH:
+                small.setdefault(self.owned[number].timezone, []).append(batch)
+        decoded: dict[int, Decoded[E]] = {}
+        for timezone, batches in small.items():
+            together = self.kind.stream.decode([value for batch in batches for value in batch.values], timezone)
+            parts = together.split([len(batch.values) for batch in batches])
+            decoded |= zip([batch.partition for batch in batches], parts, strict=True)
+        return decoded
 
     def _register(self) -> None:
         catalogue, launch, stream = self._setups.catalogue, self._launch, self.kind.stream.name

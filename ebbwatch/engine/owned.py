@@ -3,8 +3,8 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, Generic
 
 import msgspec
@@ -12,12 +12,13 @@ import numpy as np
 
 from ebbwatch.compiled import Ints
 from ebbwatch.engine.alert_views import AlertViews
+from ebbwatch.engine.messages import Messages
 from ebbwatch.engine.partition import OUTCOMES, Partition
 from ebbwatch.engine.processor import Effects, Outcome, Processor, Setup
 from ebbwatch.engine.stored import Setups, trying_model
 from ebbwatch.errors import EbbwatchError, UnavailableError
 from ebbwatch.events.alerts import Alert, Reject
-from ebbwatch.events.decoding import MAX_EVENT_BYTES, E
+from ebbwatch.events.decoding import MAX_EVENT_BYTES, Decoded, E
 from ebbwatch.events.schemas import ERASE, MARK, TICK, USE_MODEL, Control
 from ebbwatch.events.times import EARLIEST, LATEST
 from ebbwatch.state.head import ALERTS_LANE, ARCHIVE_LANE, Head, Letter
@@ -26,6 +27,7 @@ from ebbwatch.state.store import Checkpoint, Commit, Shard, Store, ViewChange
 
 log = logging.getLogger(__name__)
 
+MOST_WAITING = 2_000  # events in a partition that no commit has saved
 GAUGE_SECONDS = 2.0  # gauges read the whole partition, so a backlog's slices do not each pay for them
 MISPLACED = (
     "The event is on the wrong partition. Key orders by customer and readings by road (by sensor with no sensor map) "
@@ -33,17 +35,6 @@ MISPLACED = (
 )
 
 Observer = Callable[[Setup, Any], None]  # sees each batch of events once it is applied, before its commit
-
-
-@dataclass(frozen=True)
-class Messages:
-    """Consecutive messages of one partition. The functions take a position in `values`."""
-
-    partition: int
-    values: Sequence[bytes | None]
-    next_offset: int
-    origin: Callable[[int], str]
-    arrival_ms: Callable[[int], int]  # known for the first, and for all in a stream that is timed by the log
 
 
 class OwnedPartition(Generic[E]):
@@ -68,11 +59,22 @@ class OwnedPartition(Generic[E]):
         self._outbox: dict[str, list[bytes]] = {}
         self.alerts: list[Alert] = []  # since the last commit
         self.arrivals_ms: list[int] = []  # for each alert that a message caused, when its batch began to arrive
-        self._gauged_at = -math.inf
+        self._waiting, self._gauged_at = 0, -math.inf
         self.unsaved = self.stale = True  # whether a commit, and a refresh of the views, may have work to do
 
-    def process(self, messages: Messages, observer: Observer | None = None) -> None:
-        decoded = self._kind.stream.decode(messages.values, self.partition.processor.setup.site.timezone)
+    @property
+    def timezone(self) -> str:
+        return self.partition.processor.setup.site.timezone
+
+    def process(self, messages: Messages, observer: Observer | None = None, decoded: Decoded[E] | None = None) -> None:
+        decoded = decoded or self._kind.stream.decode(messages.values, self.timezone)
+        # Another model may bring another time zone, so what follows a change is decoded again.
+        changes = [position + 1 for position, control in decoded.controls.items() if control.action == USE_MODEL]
+        if changes and changes[0] < len(messages.values):
+            for start, stop in pairwise([0, *changes, len(messages.values)]):
+                self.process(messages.part(start, stop), observer)
+            return
+
         events, positions = decoded.events, decoded.positions
         if self._kind.stream.is_timed_by_log:
             events.time[:] = list(map(messages.arrival_ms, positions.tolist()))
@@ -97,8 +99,14 @@ class OwnedPartition(Generic[E]):
             self._apply(events[start:] if start else events, positions[start:], messages, observer)
         if untimed := len(self.alerts) - alerts_before:
             self.arrivals_ms += [messages.arrival_ms(0)] * untimed
+        self._waiting += MOST_WAITING if decoded.controls or observer else len(messages.values)
         self.offset, self.unsaved = messages.next_offset, True
         self.stale |= bool(messages.values)
+
+    @property
+    def may_wait(self) -> bool:
+        """Whether nobody awaits the next commit: it holds only a few events, which a new owner would read again."""
+        return self.stale and not self._outbox and 0 < self._waiting < MOST_WAITING
 
     def refresh(self) -> None:
         """Bring the processor's views and gauges up to date, or a slice of them."""
@@ -134,7 +142,7 @@ class OwnedPartition(Generic[E]):
             outbox=self._outbox,
             views=self._views + self._alert_views.take_changes(),
         )
-        self._revision += 1
+        self._revision, self._waiting = self._revision + 1, 0
         self._views, self._outbox, self.alerts, self.arrivals_ms, self.unsaved = [], {}, [], [], False
         return commit
 

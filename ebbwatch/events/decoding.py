@@ -1,10 +1,10 @@
 """Messages to columns. Each message is decoded alone, so a bad one costs the others nothing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import accumulate, chain, pairwise
 from operator import length_hint
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import msgspec
 import numpy as np
@@ -31,6 +31,15 @@ class Decoded(Generic[E]):
     positions: Ints
     controls: dict[int, Control]
     rejected: dict[int, str]
+
+    def split(self, sizes: list[int]) -> Iterator[Self]:
+        """As if each run of so many messages had been decoded alone."""
+        bounds = [0, *accumulate(sizes)]
+        rows = self.positions.searchsorted(bounds).tolist()
+        for (start, stop), (first, last) in zip(pairwise(bounds), pairwise(rows), strict=True):
+            controls = {at - start: control for at, control in self.controls.items() if start <= at < stop}
+            rejected = {at - start: reason for at, reason in self.rejected.items() if start <= at < stop}
+            yield type(self)(self.events[first:last], self.positions[first:last] - start, controls, rejected)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from ebbwatch.engine.engine import Engine
-from ebbwatch.engine.owned import Messages
+from ebbwatch.engine.messages import Messages
 from ebbwatch.engine.processor import Setup
 from ebbwatch.engine.processors import processor_for
 from ebbwatch.events.decoding import MAX_EVENT_BYTES

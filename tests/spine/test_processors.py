@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 
 from ebbwatch.engine.engine import Engine
-from ebbwatch.engine.owned import Messages
+from ebbwatch.engine.messages import Messages
 from ebbwatch.engine.processor import Setup
 from ebbwatch.engine.processors import processor_for
 from ebbwatch.events.schemas import TICK, Control

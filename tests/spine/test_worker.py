@@ -11,7 +11,7 @@ from ebbwatch.consumers import worker as worker_module
 from ebbwatch.consumers.commands import submit
 from ebbwatch.consumers.worker import Worker
 from ebbwatch.engine.engine import Engine
-from ebbwatch.engine.owned import Messages
+from ebbwatch.engine.messages import Messages
 from ebbwatch.engine.processor import Effects, Processor, Setup
 from ebbwatch.engine.stored import read_partitions
 from ebbwatch.errors import EbbwatchError

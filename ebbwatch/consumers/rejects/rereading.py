@@ -9,7 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from ebbwatch.consumers.rejects.kept import checksum, checksum_of, decoded, place_of, read_topic
-from ebbwatch.engine.owned import Messages, OwnedPartition
+from ebbwatch.engine.messages import Messages
+from ebbwatch.engine.owned import OwnedPartition
 from ebbwatch.engine.processor import Outcome
 from ebbwatch.events.decoding import ORDERS
 from ebbwatch.producers.kafka import Cluster
