@@ -18,7 +18,7 @@ from ebbwatch.consumers.rejects import read_rejects
 from ebbwatch.events.files import ReadOptions, read_incidents
 from ebbwatch.models.tables.scorer import score_records
 from ebbwatch.web.backend import alerts as alert_search
-from ebbwatch.web.backend.intake import MAX_EVENTS
+from ebbwatch.web.backend.bodies import MAX_EVENTS
 from tests.support import until
 from tests.web.support import running_site
 

@@ -36,12 +36,12 @@ class _AnyText(PathConvertor):
 register_url_convertor("id", _AnyText())
 
 
-async def _backend(request: Request) -> Backend:
+async def backend_of(request: Request) -> Backend:
     backend: Backend = request.app.state.backend
     return backend
 
 
-Served = Annotated[Backend, Depends(_backend)]
+Served = Annotated[Backend, Depends(backend_of)]
 Limit = Annotated[int, Query(ge=1, le=500, description="The most rows in a page.")]
 Cursor = Annotated[str | None, Query(description="The `next` of the page before.")]
 

@@ -11,9 +11,10 @@ from ebbwatch.errors import UnavailableError
 from ebbwatch.events.decoding import UNREADABLE, explain
 from ebbwatch.events.schemas import Order, Reading, RecordHeader
 from ebbwatch.models.tables.scorer import score_records
-from ebbwatch.web.api.common import Problem, Served, answers, as_json, schema_of
+from ebbwatch.web.api.common import Problem, Served, answers, as_json, backend_of, schema_of
+from ebbwatch.web.backend.bodies import MAX_EVENTS, split_body
 from ebbwatch.web.backend.errors import ConflictError
-from ebbwatch.web.backend.intake import MAX_EVENTS, NEEDS_MODEL, NOT_CONFIRMED, Receipt, split_body
+from ebbwatch.web.backend.intake import NEEDS_MODEL, NOT_CONFIRMED, Receipt
 
 DURABLE_WITHIN_SECONDS = 15
 MAX_PREDICTIONS = 10_000
@@ -54,11 +55,13 @@ _ORDER = {"timestamp": "2026-03-18T09:30:00Z", "customer_id": "c17", "order_id":
     responses=answers(Receipt) | {422: _REFUSED},
     openapi_extra=_body_of(_ORDER, Reading, Order, RecordHeader),
 )
-async def send_events(stream: Literal["traffic", "orders", "records"], request: Request, backend: Served) -> Response:
+async def send_events(stream: Literal["traffic", "orders", "records"], request: Request) -> Response:
     """Send one event, an array or JSON Lines. The answer comes once they are durable, and names those refused."""
+    backend = await backend_of(request)  # as a dependency, it would take a tenth of a small request's time
     sent = backend.intakes[stream].send(await _messages_in(request, MAX_EVENTS))
     try:
-        receipt = await asyncio.wait_for(asyncio.wrap_future(sent), DURABLE_WITHIN_SECONDS)
+        async with asyncio.timeout(DURABLE_WITHIN_SECONDS):
+            receipt = await asyncio.wrap_future(sent)
     except TimeoutError:
         raise UnavailableError(NOT_CONFIRMED) from None
     return as_json(receipt, 422 if receipt.rejected and not receipt.accepted else 200)

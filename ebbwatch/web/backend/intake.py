@@ -1,11 +1,8 @@
-"""From a request's body to the stream's log."""
+"""From a request's messages to the stream's log."""
 
-import codecs
-import io
 import logging
 import threading
 from concurrent.futures import Future
-from itertools import islice
 from queue import SimpleQueue
 from typing import NamedTuple
 
@@ -13,15 +10,14 @@ import msgspec
 import numpy as np
 
 from ebbwatch.errors import EbbwatchError, UnavailableError
-from ebbwatch.events.decoding import MAX_EVENT_BYTES, STREAMS, UNREADABLE
+from ebbwatch.events.decoding import MAX_EVENT_BYTES, STREAMS
 from ebbwatch.models.tables.scorer import TableScorer
 from ebbwatch.producers.publisher import Publisher, open_publisher
 from ebbwatch.producers.routing import keys_of, partitions_of
 from ebbwatch.settings import Settings
-from ebbwatch.web.backend.errors import ConflictError, TooLargeError
+from ebbwatch.web.backend.errors import ConflictError
 from ebbwatch.web.backend.streams import Streams
 
-MAX_EVENTS = 100_000
 NEEDS_MODEL = "Records need a model. Make one with `ebbwatch table train`, and start `ebbwatch serve --model DIR`."
 NOT_AN_EVENT = "That is a control record, not an event. Use the endpoint for what you want to do."
 NOT_CONFIRMED = "The events were not confirmed, and some may have arrived. Send them again."
@@ -41,25 +37,6 @@ class Receipt(msgspec.Struct):
 
     accepted: int
     rejected: list[Refusal]
-
-
-def split_body(body: bytes, is_lines: bool, most: int) -> list[bytes]:
-    """The messages in one JSON value, an array or JSON Lines. `is_lines` is what the sender said it is."""
-    body, messages = body.removeprefix(codecs.BOM_UTF8).strip(), None
-    try:
-        if body.startswith(b"["):
-            messages = msgspec.json.decode(body, type=list[msgspec.Raw])
-        else:
-            messages = [msgspec.json.decode(body, type=msgspec.Raw)]
-    except UNREADABLE as error:
-        if not body or (body.startswith(b"[") and not is_lines):
-            fault = f"The array is not JSON: {error}." if body else "The body is empty."
-            raise EbbwatchError(f"{fault} Send one JSON object, an array of them, or JSON Lines.") from None
-    lines = filter(None, map(bytes.strip, io.BytesIO(body)))
-    found = list(islice(lines, most + 1)) if messages is None else messages
-    if len(found) > most:
-        raise TooLargeError(f"The request holds over {most:,} events. Send them in several requests.")
-    return list(map(bytes, found))
 
 
 class _Parcel(NamedTuple):
