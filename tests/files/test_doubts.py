@@ -53,3 +53,26 @@ def test_varied_numbers_stay_numbers_beside_a_common_word(saved):
 def test_bzip2_at_any_level():
     Path("a.bz2").write_bytes(bz2.compress(b"a,b\n1,2\n", 1))
     assert read_table("a.bz2").frame.rows() == [(1, 2)]
+
+
+def priced(count):
+    rows = [f"2024-03-01 10:{minute:02}:00,c{minute},{100 + minute}.50" for minute in range(count)]
+    return "\n".join(["timestamp,customer_id,amount", *rows])
+
+
+@pytest.mark.parametrize("lost", range(1, 7))
+def test_a_last_cell_that_is_plainly_unfinished_is_set_aside(saved, lost):
+    loaded = read_orders(saved(priced(60)[:-lost]))
+    assert len(loaded.frame) == 59
+    assert [(reject.line, "cut short" in reject.reason) for reject in loaded.rejects] == [(61, True)]
+
+
+def test_a_last_cell_that_may_be_unfinished_is_named(saved, said):
+    assert len(read_orders(saved(priced(5)[:-4])).frame) == 5
+    assert "data.csv, line 6 ends in '10' with no line break" in said()
+
+
+@pytest.mark.parametrize("ending", ["", "\nTotal,,1", "\n2024-03-02 10:00:00,c1,5\n"])
+def test_a_whole_file_needs_no_last_line_break(saved, said, ending):
+    assert not read_orders(saved(priced(60) + ending)).rejects
+    assert "cut short" not in said()

@@ -174,3 +174,9 @@ def test_a_later_export_cancels_an_order(saved):
 def test_statuses_can_be_left_out(saved):
     path = saved("date,customer,amount,status\n2024-01-01,a,1,failed\n2024-01-01,a,2,shipped\n")
     assert [len(orders(path, columns=columns)) for columns in ({}, {"status": ""})] == [1, 2]
+
+
+def test_rows_with_no_id_both_count_when_their_amounts_differ_only_by_rounding(saved):
+    loaded = read_orders(saved("date,customer_id,quantity,unit_price\n2024-03-01,a,3,0.1\n2024-03-01,a,1,0.3\n"))
+    assert loaded.frame["amount"].to_list() == [0.3, 0.3]
+    assert loaded.frame["order_id"].n_unique() == 2

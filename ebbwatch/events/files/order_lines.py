@@ -2,11 +2,12 @@
 
 import logging
 
+import numpy as np
 import polars as pl
 
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.columns import MICROS
-from ebbwatch.events.files.chunks import side_by_side, streamed
+from ebbwatch.events.files.chunks import MANY_ROWS, side_by_side, streamed
 from ebbwatch.events.files.loaded import FILE, LINE, counted
 from ebbwatch.events.files.names import name_and_unit
 from ebbwatch.events.files.repeats import may_repeat, occurrence
@@ -35,10 +36,10 @@ def are_lines(rows: Rows, frame: pl.DataFrame, itemised: bool) -> bool:
     name = name_and_unit(rows.columns.used["amount"])[0]
     if name in _ORDER_TOTALS + _LINE_TOTALS:
         return name in _LINE_TOTALS
+    if _no_id_is_shared(frame):
+        return False
     order = _present(frame, "order_id", "customer_id", "refund_id", "updated_at")
-    purchases = (frame.filter(_SHARES_ID) if _SHARES_ID in frame else frame).filter(
-        _AMOUNT > 0, pl.col("order_id").is_not_null()
-    )
+    purchases = frame.filter(_AMOUNT > 0, pl.col("order_id").is_not_null())
     shared = purchases.filter(_suspects(purchases, order))
     orders = shared.group_by(order).agg(differ=_AMOUNT.min() != _AMOUNT.max(), rows=pl.len()).filter(pl.col("rows") > 1)
     differing = int(orders["differ"].sum())
@@ -146,13 +147,18 @@ def _summed(lines: pl.DataFrame) -> pl.DataFrame:
     order = _present(lines, "customer_id", "order_id", "refund_id", "currency", "updated_at", "refund")
     rest = pl.exclude(*order, "timestamp", "amount", IS_VOID).first()
     void = [pl.col(IS_VOID).all()] if IS_VOID in lines else []
-    sums = [pl.col("timestamp").min(), _AMOUNT.sum(), rest, *void]
-    # An order's lines mostly stand together, and numbered runs are far quicker to group than ids.
-    starts = streamed(lines, pl.any_horizontal(pl.col(name).ne_missing(pl.col(name).shift()) for name in order))[:, 0]
-    if starts.sum() < len(lines) / 2:
-        runs = lines.drop(order).group_by(starts.cum_sum().set_sorted().alias("run"), maintain_order=True).agg(sums)
-        lines = runs.hstack(lines.select(order).filter(starts)).select(lines.columns)
-    return lines.group_by(order, maintain_order=True).agg(sums).select(lines.columns)
+    sums = _runs_summed(lines, [*order, *_present(lines, "timestamp", IS_VOID)]).group_by(order, maintain_order=True)
+    return sums.agg(pl.col("timestamp").min(), _AMOUNT.sum(), rest, *void).select(lines.columns)
+
+
+def _runs_summed(lines: pl.DataFrame, alike: list[str]) -> pl.DataFrame:
+    """An order's lines mostly stand together, and neighbours are far quicker to add up than groups."""
+    if len(lines) < MANY_ROWS:
+        return lines
+    differs = pl.any_horizontal(pl.col(name).ne_missing(pl.col(name).shift()) for name in alike)
+    starts = streamed(lines, differs.alias("starts")).to_series()
+    amounts = np.add.reduceat(lines["amount"].to_numpy(), starts.arg_true().to_numpy())
+    return lines.filter(starts).with_columns(amount=amounts)
 
 
 def _latest(orders: pl.DataFrame) -> pl.DataFrame:
@@ -160,7 +166,7 @@ def _latest(orders: pl.DataFrame) -> pl.DataFrame:
 
     A customer's versions with different `updated_at` all stay, as a score for an earlier date needs the earlier one.
     """
-    if _SHARES_ID in orders and not orders[_SHARES_ID].any():
+    if _no_id_is_shared(orders):
         return orders
     orders = orders.with_columns(is_refund=_AMOUNT < 0)
     if "refund_id" in orders:
@@ -177,6 +183,10 @@ def _latest(orders: pl.DataFrame) -> pl.DataFrame:
         losers = ranked.filter(~pl.struct(identity).is_first_distinct())["index"]
         orders = orders.filter(pl.repeat(True, len(orders), eager=True).scatter(losers, False))
     return orders.drop("is_refund", "version", strict=False)
+
+
+def _no_id_is_shared(frame: pl.DataFrame) -> bool:
+    return _SHARES_ID in frame and not frame[_SHARES_ID].any()
 
 
 def _suspects(frame: pl.DataFrame, identity: list[str]) -> pl.Series:

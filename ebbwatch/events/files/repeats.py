@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from ebbwatch.events.files.chunks import MANY_ROWS, each_share
+from ebbwatch.events.files.chunks import MANY_ROWS, each_share, streamed
 from ebbwatch.events.files.values.scans import are_serial
 
 
@@ -23,10 +23,9 @@ def may_repeat(frame: pl.DataFrame, suspects: pl.Series | None = None) -> pl.Ser
 
 
 def _repeats(values: pl.Series) -> pl.Series:
-    if values.dtype.is_temporal() and values.count() == len(values) > 0 and values.is_sorted():
-        times, edge = values.to_physical().to_numpy(), pl.Series([False])
-        same = pl.Series(times[1:] == times[:-1])
-        return pl.concat([edge, same]) | pl.concat([same, edge])
+    if values.dtype.is_temporal() and not values.has_nulls() and values.is_sorted():
+        as_before = streamed(values.to_frame(), pl.first().eq_missing(pl.first().shift())).to_series()
+        return as_before | as_before.shift(-1, fill_value=False)
     if values.dtype == pl.String and len(values) >= MANY_ROWS and are_serial(values):
         return pl.repeat(False, len(values), eager=True)
     hashes = each_share(values, pl.Series.hash)

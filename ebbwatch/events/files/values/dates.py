@@ -5,7 +5,7 @@ from typing import Literal
 
 import polars as pl
 
-from ebbwatch.events.files.chunks import MANY_ROWS
+from ebbwatch.events.files.chunks import MANY_ROWS, each_share
 from ebbwatch.events.files.values import scans
 from ebbwatch.events.files.values.cells import AmbiguousError, each_distinct
 from ebbwatch.events.times import DAY, HOUR, LARGEST_EPOCH_SECONDS, MINUTE, SECOND
@@ -58,6 +58,10 @@ def parse_dates(cells: pl.Series, order: DateOrder | None) -> tuple[pl.DataFrame
     elif usual and "%1" not in usual:
         times = _with_format(cells, usual)
     else:
+        readings = _each_way(cells, [usual]) if usual and len(cells) >= MANY_ROWS else {}
+        ways: list[DateOrder] = [order] if order else ["day-first", "month-first"]
+        if usual and readings and any(_instants(readings[way]).count() == cells.count() for way in ways):
+            return _chosen(cells, readings, [usual], order)
         return _from_any(cells, order)
     if times["wall"].count() + times["utc"].count() == cells.count():
         return times, order
@@ -125,11 +129,8 @@ def _from_text(cells: pl.Series, order: DateOrder | None) -> tuple[pl.DataFrame,
         if "%1" not in form:
             times = _either(times, _with_format(text, form))
     if unordered := [form for form in formats if "%1" in form]:
-        readings = {way: _in_order(text, unordered, way) for way in _ORDERS}
-        if not order:
-            order = _shown_order(cells, readings, dotted=all("%1." in form for form in unordered))
-            _doubt_the_year(cells, readings[order or "day-first"], readings["year-first"])
-        times = _either(times, readings[order or "day-first"])
+        chosen, order = _chosen(cells, _each_way(text, unordered), unordered, order)
+        times = _either(times, chosen)
     return times.select(pl.all() + end_of_day.cast(pl.Int64) * DAY), order
 
 
@@ -138,6 +139,20 @@ _ORDERS: dict[DateOrder, tuple[str, str, str]] = {
     "month-first": ("%m", "%d", "%y"),
     "year-first": ("%y", "%m", "%d"),
 }
+
+
+def _each_way(text: pl.Series, forms: list[str]) -> dict[DateOrder, pl.DataFrame]:
+    return {way: _in_order(text, forms, way) for way in _ORDERS}
+
+
+def _chosen(
+    cells: pl.Series, readings: dict[DateOrder, pl.DataFrame], forms: list[str], order: DateOrder | None
+) -> tuple[pl.DataFrame, DateOrder | None]:
+    """The reading in the order that was given, or else that the cells show."""
+    if not order:
+        order = _shown_order(cells, readings, dotted=all("%1." in form for form in forms))
+        _doubt_the_year(cells, readings[order or "day-first"], readings["year-first"])
+    return readings[order or "day-first"], order
 
 
 def _in_order(text: pl.Series, forms: list[str], order: DateOrder) -> pl.DataFrame:
@@ -198,7 +213,8 @@ def _format(cell: str) -> str | None:
 
 
 def _with_format(cells: pl.Series, form: str) -> pl.DataFrame:
-    times = cells.str.to_datetime(form, time_unit="ms", strict=False, cache=False).dt.epoch("ms")
+    times = each_share(cells, lambda part: part.str.to_datetime(form, time_unit="ms", strict=False, cache=False))
+    times = times.dt.epoch("ms")
     if "%Y" in form and not form.startswith("%Y"):  # Polars would read 1/2/24 as the year 24
         times = times.set((times < -365 * 900 * DAY).fill_null(False), None)
     return _columns(times, placed="%#z" in form)

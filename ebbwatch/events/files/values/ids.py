@@ -10,6 +10,7 @@ from ebbwatch.events.ids import MAX_ID_BYTES, NO_ID, WHOLE_NUMBER
 ROUNDED = r"^\d\.\d+E\+\d+$"  # how a spreadsheet shows, and then saves, a long number
 
 _NO_ID = ("", *NO_ID, "NA", "N/A", "n/a", "#N/A", "<NA>", "\\N")  # with what R, Excel, pandas and SQL dumps write
+_AS_FLOAT = r"^\d{1,16}\.0$"  # how pandas writes each number of a column that has gaps
 _SUSPECT = r"^[\s=]|\s$|'|\.0+$|E\+"
 
 
@@ -22,6 +23,8 @@ def parse_ids(cells: pl.Series) -> tuple[pl.Series, bool]:
     if len(cells) >= MANY_ROWS and _are_plain(cells):
         return cells, True
     if cells.str.contains(_SUSPECT).any() or cells.is_in(_NO_ID).any():
+        if cells.str.contains(_AS_FLOAT).all():
+            return cells.str.strip_suffix(".0"), True
         return each_distinct(cells, _clean), False
     return cells, not (cells.str.len_bytes() > MAX_ID_BYTES).any()
 

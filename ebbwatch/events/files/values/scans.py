@@ -87,7 +87,12 @@ def count_byte(text: bytes, byte: int, start: int, end: int) -> int:
 @kernel
 def _count(data: Bytes, byte: np.uint8) -> int:
     count = 0
-    for at in range(len(data)):
+    for block in range(len(data) // 128):  # a count that fits in a byte is kept for 32 bytes at once
+        few = np.uint8(0)
+        for at in range(128):
+            few = np.uint8(few + (data[np.uint64(128 * block + at)] == byte))
+        count += int(few)
+    for at in range(len(data) // 128 * 128, len(data)):
         count += data[at] == byte
     return count
 
