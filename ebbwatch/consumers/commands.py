@@ -16,6 +16,7 @@ from ebbwatch.producers.publisher import open_publisher
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store
 from ebbwatch.state.catalogue import Catalogue
+from ebbwatch.state.erased import note_erased
 from ebbwatch.state.head import ALERTS_LANE
 from ebbwatch.state.inbox import embedded
 from ebbwatch.state.store import Shard
@@ -33,9 +34,11 @@ def submit(
         if control.action == ERASE:
             control = msgspec.structs.replace(control, details={"key": Catalogue(store).secret()})
             forget_customer(store, control.entity)
-    with open_publisher(settings, stream) as publisher:
-        publisher.send_control(control, partitions)
-        ends = publisher.flush()
+        with open_publisher(settings, stream) as publisher:
+            publisher.send_control(control, partitions)
+            ends = publisher.flush()
+        if control.action == ERASE:
+            note_erased(store, control.entity)
     committed = wait_for_commit(settings, stream, ends, wait_s)
     if control.action == ERASE and not settings.kafka:  # no consumer may ever come for them
         with open_store(settings) as store:

@@ -116,6 +116,10 @@ class SqliteStore(Store):
     def keys(self, table: str) -> list[str]:
         return [key for (key,) in self.query("SELECT key FROM shared WHERE name = ?", self._table(table))]
 
+    def latest_items(self, table: str, most: int) -> dict[str, bytes]:
+        sql = "SELECT key, value FROM shared NOT INDEXED WHERE name = ? ORDER BY rowid DESC LIMIT ?"
+        return dict(self.query(sql, self._table(table), most))
+
     def delete(self, table: str, key: str) -> None:
         self.query("DELETE FROM shared WHERE name = ? AND key = ?", self._table(table), key)
 

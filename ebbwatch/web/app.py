@@ -1,17 +1,20 @@
 """The API and the console as one application."""
 
 from functools import cache
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ebbwatch.errors import EbbwatchError, UnavailableError
+from ebbwatch.events.decoding import STREAMS
 from ebbwatch.web import api, console
 from ebbwatch.web.access import Access
+from ebbwatch.web.api.events import send_events
 from ebbwatch.web.api.openapi import describe
 from ebbwatch.web.backend import Backend
 from ebbwatch.web.backend.errors import ConflictError, NotFoundError, TooLargeError
@@ -19,6 +22,8 @@ from ebbwatch.web.console.pages import error_page
 from ebbwatch.web.guard import FOR_PROGRAMS, Guard
 
 _STATUSES: dict[type, int] = {NotFoundError: 404, ConflictError: 409, TooLargeError: 413, UnavailableError: 503}
+_EXPLAINED = EbbwatchError, HTTPException, RequestValidationError, ClientDisconnect
+_EVENT_PATHS: dict[str, Any] = {f"/v1/events/{stream}": stream for stream in STREAMS}
 
 
 def create_app(backend: Backend, access: Access, notice: str = "") -> ASGIApp:
@@ -36,9 +41,21 @@ def create_app(backend: Backend, access: Access, notice: str = "") -> ASGIApp:
     for router in console.ROUTERS:
         app.include_router(router, include_in_schema=False)
     app.openapi = cache(lambda: describe(app))  # type: ignore[method-assign]
-    for kind in EbbwatchError, HTTPException, RequestValidationError, ClientDisconnect:
+    for kind in _EXPLAINED:
         app.add_exception_handler(kind, _explain)
-    return Guard(app, access)
+
+    async def routed(scope: Scope, receive: Receive, send: Send) -> None:
+        """Events go straight to their route, as FastAPI's layers would cost a single event a third of its time."""
+        if scope["method"] != "POST" or scope["path"] not in _EVENT_PATHS:
+            return await app(scope, receive, send)
+        request = Request({**scope, "app": app}, receive)
+        try:
+            response = await send_events(_EVENT_PATHS[scope["path"]], request)
+        except _EXPLAINED as error:
+            response = await _explain(request, error)
+        return await response(scope, receive, send)
+
+    return Guard(routed, access)
 
 
 async def _explain(request: Request, error: Exception) -> Response:

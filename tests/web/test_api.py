@@ -8,16 +8,21 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
+from itertools import takewhile
 from urllib.parse import quote
+from uuid import uuid4
 
 import httpx
 import polars as pl
 import pytest
+from msgspec.structs import replace
 
 from ebbwatch.consumers.rejects import read_rejects
 from ebbwatch.events.files import ReadOptions, read_incidents
 from ebbwatch.models.tables.scorer import score_records
+from ebbwatch.state.erased import note_erased
 from ebbwatch.web.backend import alerts as alert_search
+from ebbwatch.web.backend import rejects as shown_rejects
 from ebbwatch.web.backend.bodies import MAX_EVENTS
 from tests.support import until
 from tests.web.support import running_site
@@ -175,6 +180,37 @@ def test_erasing_a_customer_leaves_no_trace(site):
     for query in {}, {"by": "orders"}:
         assert victim not in {row["customer_id"] for row in every_page(site, "/v1/customers", limit=500, **query)}
     assert victim not in {alert.entity for _, alert in site.backend.feed.after(0)[0]}
+
+
+def test_an_erasure_from_the_command_line_reaches_the_servers_memory(site, cli):
+    def remembered():
+        return {alert.entity for _, alert in site.backend.feed.after(0)[0] if alert.kind.startswith("customer.")}
+
+    def resumed():
+        site.backend.feed.add([last := replace(late, entity=str(uuid4()))])
+        with site.stream("GET", "/v1/alerts/stream", headers={"last-event-id": "0"}) as response:
+            return "".join(takewhile(lambda line: last.entity not in line, response.iter_lines()))
+
+    first, second, *others = sorted(until(lambda: len(remembered()) > 2 and remembered()))
+    late = next(alert for _, alert in site.backend.feed.after(0)[0] if alert.entity == first)
+    cli("customers", "erase", first, settings=site.backend.settings)
+    assert [json.dumps(each) in resumed() for each in (first, second)] == [False, True]
+
+    site.backend.feed.add([late])  # as if it had been on its way
+    cli("customers", "erase", second, settings=site.backend.settings)
+    until(lambda: not {first, second} & remembered())
+    assert remembered() >= set(others)
+
+
+def test_the_system_page_reads_only_the_latest_rejects(site, monkeypatch):
+    monkeypatch.setattr(shown_rejects, "LATEST_REJECTS", 5)
+    site.post("/v1/events/orders", json=[{"customer_id": f"odd{n}", "timestamp": 1.7e9} for n in range(20)])
+    until(lambda: any("odd19" in each.payload for each in read_rejects(site.backend.settings)))
+    ((count, example),) = shown_rejects.commonest_rejects(site.backend.settings, site.backend.store)
+    assert (count, "odd19" in example.payload) == (5, True)
+    until(lambda: "odd19" in site.get("/system").text)
+    note_erased(site.backend.store, "odd19")
+    assert "odd19" not in site.get("/system").text
 
 
 def test_an_incident_from_the_feed_to_the_next_trainings_log(site, crash, tmp_path):

@@ -26,6 +26,11 @@ def read_rejects(settings: Settings, stream: str | None = None, reason: str = ""
         return list(kept.read(stream, reason).values())
 
 
+def latest_rejects(settings: Settings, most: int) -> list[Reject]:
+    with _kept(settings) as kept:
+        return list(kept.read(latest=most).values())
+
+
 def replay_rejects(settings: Settings, stream: str | None = None, reason: str = "") -> tuple[int, int]:
     """Send again those that are well-formed events. Returns how many were sent, and how many stay."""
     with _kept(settings) as kept, open_store(settings, create=False) as store:

@@ -68,7 +68,8 @@ class Rejects(ABC):
     def add(self, rejects: Mapping[str, bytes]) -> None: ...
 
     @abstractmethod
-    def encoded(self) -> dict[str, bytes]: ...
+    def encoded(self, latest: int | None = None) -> dict[str, bytes]:
+        """All, or only those among the `latest` entries that were written."""
 
     @abstractmethod
     def _delete(self, keys: Collection[str]) -> None: ...
@@ -80,9 +81,9 @@ class Rejects(ABC):
     def close(self) -> None:  # noqa: B027
         pass
 
-    def read(self, stream: str | None = None, reason: str = "") -> dict[str, Reject]:
+    def read(self, stream: str | None = None, reason: str = "", latest: int | None = None) -> dict[str, Reject]:
         """In order of origin. `reason` is a part of the reason, in any case."""
-        kept = decoded(self.encoded())
+        kept = decoded(self.encoded(latest))
         self._receipts = {key: kept.pop(key) for key, each in list(kept.items()) if each.stream == RECEIPT}
         settled = {each.origin: each.payload for each in self._receipts.values()}
         self._filed_again = [key for key in kept.keys() & settled.keys() if settled[key] == checksum_of(kept[key])]
@@ -105,7 +106,7 @@ class Rejects(ABC):
 
     def erase(self, customers: set[str]) -> None:
         kept = self.read().items()
-        self.remove({key: each for key, each in kept if each.stream != "traffic" and _customers_in(each) & customers})
+        self.remove({key: each for key, each in kept if each.stream != "traffic" and customers_in(each) & customers})
 
 
 class RejectsTable(Rejects):
@@ -116,8 +117,8 @@ class RejectsTable(Rejects):
     def add(self, rejects: Mapping[str, bytes]) -> None:
         self._store.put_many("rejects", dict(rejects))
 
-    def encoded(self) -> dict[str, bytes]:
-        return self._store.items("rejects")
+    def encoded(self, latest: int | None = None) -> dict[str, bytes]:
+        return self._store.latest_items("rejects", latest) if latest else self._store.items("rejects")
 
     def _delete(self, keys: Collection[str]) -> None:
         with self._store.transaction():
@@ -138,8 +139,12 @@ class RejectsTopic(Rejects):
     def add(self, rejects: Mapping[str, bytes]) -> None:
         self._write(rejects, list(rejects.values()))
 
-    def encoded(self) -> dict[str, bytes]:
-        return read_topic(self._settings, [0] * self._publisher.partitions)
+    def encoded(self, latest: int | None = None) -> dict[str, bytes]:
+        starts = [0] * self._publisher.partitions
+        if latest:
+            ends = Cluster(self._settings).offsets(self._settings.topic("rejects"), len(starts), at_end=True)
+            starts = [max(ends[number] - latest, 0) for number in range(len(starts))]
+        return read_topic(self._settings, starts)
 
     def close(self) -> None:
         self._publisher.close()
@@ -189,7 +194,7 @@ def read_topic(settings: Settings, offsets: Sequence[int]) -> dict[str, bytes]:
     return kept
 
 
-def _customers_in(reject: Reject) -> set[str]:
+def customers_in(reject: Reject) -> set[str]:
     customers = {reject.entity}
     for value in _CUSTOMER.findall(reject.payload):
         with suppress(msgspec.DecodeError):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import msgspec
 from fastapi import APIRouter, Body, Header, Query, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
 from ebbwatch.events.alerts import Severity
@@ -69,6 +70,8 @@ async def follow_alerts(
                 yield b"".join(parts) + b"id: %d\n\n" % number * (missed or not parts)
             await asyncio.sleep(LOOK_SECONDS)
 
+    if last_event_id is not None:
+        await run_in_threadpool(backend.forget_erased)
     start = backend.feed.latest if last_event_id is None else last_event_id
     return StreamingResponse(events(start), media_type="text/event-stream", headers={"x-accel-buffering": "no"})
 

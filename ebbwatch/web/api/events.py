@@ -57,7 +57,7 @@ _ORDER = {"timestamp": "2026-03-18T09:30:00Z", "customer_id": "c17", "order_id":
 )
 async def send_events(stream: Literal["traffic", "orders", "records"], request: Request) -> Response:
     """Send one event, an array or JSON Lines. The answer comes once they are durable, and names those refused."""
-    backend = await backend_of(request)  # as a dependency, it would take a tenth of a small request's time
+    backend = await backend_of(request)  # no dependency, as the application calls this route directly
     sent = backend.intakes[stream].send(await _messages_in(request, MAX_EVENTS))
     try:
         async with asyncio.timeout(DURABLE_WITHIN_SECONDS):

@@ -1,32 +1,29 @@
 """What the API and the console both stand on. Nothing here knows of HTTP."""
 
-import re
 import threading
-from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 from typing import Self
 
-from ebbwatch.consumers.rejects import read_rejects
 from ebbwatch.consumers.rollout import rehearse
 from ebbwatch.consumers.worker import Worker
 from ebbwatch.engine.processor import Setup
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.alerts import Reject
 from ebbwatch.events.decoding import STREAMS
-from ebbwatch.events.ids import clean_id
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store
+from ebbwatch.state.erased import erased_among, erasures_version
 from ebbwatch.web.backend.alerts import Alerts
 from ebbwatch.web.backend.background import Background
 from ebbwatch.web.backend.customers import Customers
-from ebbwatch.web.backend.feed import Feed, following_topic
+from ebbwatch.web.backend.feed import Feed, following_topic, is_of_customer
 from ebbwatch.web.backend.intake import Intake
+from ebbwatch.web.backend.rejects import commonest_rejects
 from ebbwatch.web.backend.status import Status
 from ebbwatch.web.backend.streams import Streams
 from ebbwatch.web.backend.workers import EmbeddedWorkers
 
-SHOWN_REASONS = 6
+ERASURE_SECONDS = 1
 LARGE_SHOP, READY_SECONDS = 20_000, 600
 
 
@@ -35,6 +32,8 @@ class Backend:
 
     def __init__(self, settings: Settings, setups: Mapping[str, Setup]) -> None:
         self.settings, self.feed, self.stopping = settings, Feed(), threading.Event()
+        self._forgetting, self._checked_alert = threading.Lock(), 0
+        self._erasures_version: bytes | None = None
         launch = {stream: setups.get(stream) or Setup(site_choices=settings.site_choices) for stream in STREAMS}
         with ExitStack() as opened:
             self.store = opened.enter_context(open_store(settings))
@@ -55,9 +54,10 @@ class Backend:
             self.status = opened.enter_context(closing(Status(settings, self.store, self.workers)))
             self.alerts = Alerts(settings, self.store, self.streams)
             self.customers = Customers(settings, self.store, self.streams)
-            self.rejects = Background(lambda: _commonest_rejects(settings), rest_s=2)
+            self.rejects = Background(lambda: commonest_rejects(settings, self.store), rest_s=2)
             opened.callback(self.stopping.set)
             threading.Thread(target=self._keep_figures_ready, name="ebbwatch-ready", daemon=True).start()
+            threading.Thread(target=self._watch_erasures, name="ebbwatch-erasures", daemon=True).start()
             self._opened = opened.pop_all()
 
     def __enter__(self) -> Self:
@@ -69,9 +69,25 @@ class Backend:
     def erase(self, customer_id: str) -> bool:
         """From the store, and from what this process remembers. True once it is committed."""
         committed = self.customers.erase(customer_id)
-        self.feed.erase(clean_id(customer_id))
-        self.rejects.forget()
+        self.forget_erased()
         return committed
+
+    def forget_erased(self) -> None:
+        """Drop what this process remembers of the customers that any process has erased."""
+        with self._forgetting:
+            if (version := erasures_version(self.store)) is None:
+                return
+            if version != self._erasures_version:
+                self.rejects.forget()
+                self._checked_alert = 0
+            unchecked, latest, _ = self.feed.after(self._checked_alert)  # an alert may come after the erasure
+            self.feed.erase(erased_among(self.store, {alert.entity for _, alert in unchecked if is_of_customer(alert)}))
+            self._erasures_version, self._checked_alert = version, latest
+
+    def _watch_erasures(self) -> None:
+        while not self.stopping.wait(ERASURE_SECONDS):
+            with suppress(EbbwatchError):
+                self.forget_erased()
 
     def _keep_figures_ready(self) -> None:
         """Reading a large shop takes seconds, which the first request of the day should not spend."""
@@ -81,11 +97,3 @@ class Backend:
                     self.customers.leaders.refresh()
                     self.customers.forecast.refresh()
             self.stopping.wait(READY_SECONDS)
-
-
-def _commonest_rejects(settings: Settings) -> list[tuple[int, Reject]]:
-    """How many are kept for each reason, and the latest of them. Reasons that differ only in a number are one."""
-    alike: dict[tuple[str, str], list[Reject]] = defaultdict(list)
-    for reject in read_rejects(settings):
-        alike[reject.stream, re.sub(r"\d+", "", reject.reason)].append(reject)
-    return [(len(each), each[-1]) for each in sorted(alike.values(), key=len, reverse=True)[:SHOWN_REASONS]]

@@ -36,13 +36,18 @@ class Feed:
             later = list(takewhile(lambda kept: kept[0] > number, reversed(self._kept)))
             return later[::-1], self.latest, not self._dropped <= number <= self.latest
 
-    def erase(self, customer_id: str) -> None:
-        with self._lock:
-            self._kept = deque(
-                (number, alert)
-                for number, alert in self._kept
-                if alert.entity != customer_id or not alert.kind.startswith("customer.")
-            )
+    def erase(self, customer_ids: set[str]) -> None:
+        if customer_ids:
+            with self._lock:
+                self._kept = deque(
+                    (number, alert)
+                    for number, alert in self._kept
+                    if not (alert.entity in customer_ids and is_of_customer(alert))
+                )
+
+
+def is_of_customer(alert: Alert) -> bool:
+    return alert.kind.startswith("customer.")
 
 
 @contextmanager

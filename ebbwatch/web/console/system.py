@@ -12,6 +12,7 @@ from ebbwatch.models.folder import Model
 from ebbwatch.offline.customers.metrics import metrics_table
 from ebbwatch.offline.traffic.summaries import training_lines
 from ebbwatch.web.api.common import Served
+from ebbwatch.web.backend.rejects import LATEST_REJECTS
 from ebbwatch.web.console import charts
 from ebbwatch.web.console.pages import render
 
@@ -35,6 +36,7 @@ def system(request: Request, backend: Served) -> Response:
     rates = {each.stream: backend.status.throughput(each.stream) for each in streams if any(each.events.values())}
     rejected, problems = sum(each.events["rejected"] for each in streams), backend.status.problems
     try:
+        backend.forget_erased()
         rejects = backend.rejects.get(WAIT_SECONDS) if rejected else []
     except EbbwatchError as error:
         rejects, problems = None, [*problems, str(error)]
@@ -48,6 +50,7 @@ def system(request: Request, backend: Served) -> Response:
         chart=charts.throughput(rates, timezone) if any(len(points) > 1 for points in rates.values()) else None,
         rejected=rejected,
         rejects=rejects,
+        latest_rejects=LATEST_REJECTS,
         models={stream: model and _card(model) for stream, model in models.items()},
         open_alerts=sum((Counter(each.open_alerts) for each in streams), Counter[str]()).total(),
         timezone=timezone,
