@@ -74,14 +74,14 @@ class KafkaSource(Source):
 
     def poll(self, timeout_s: float) -> list[Messages]:
         arrived: dict[Any, _Arrived] = {}
-        messages, room = self._consumer.consume(1, timeout_s), BATCH_MESSAGES
-        while messages:
-            for partition, run in groupby(messages, Message.partition):
-                self._take(partition, list(run), arrived)
-            room -= len(messages)
-            if room <= 0 or (room < BATCH_MESSAGES - 1 and len(messages) < CHUNK_MESSAGES):
-                break
-            messages = self._consumer.consume(CHUNK_MESSAGES, LINGER_SECONDS)
+        if first := self._consumer.consume(1, timeout_s):
+            self._take(first[0].partition(), first, arrived)
+            for _ in range(BATCH_MESSAGES // CHUNK_MESSAGES):
+                chunk = self._consumer.consume(CHUNK_MESSAGES, LINGER_SECONDS)
+                for partition, run in groupby(chunk, Message.partition):
+                    self._take(partition, list(run), arrived)
+                if len(chunk) < CHUNK_MESSAGES:
+                    break
         return [each.messages(self._topic, partition) for partition, each in arrived.items()]
 
     def seek(self, partition: int, offset: int) -> None:

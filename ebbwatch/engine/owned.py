@@ -27,7 +27,7 @@ from ebbwatch.state.store import Checkpoint, Commit, Shard, Store, ViewChange
 
 log = logging.getLogger(__name__)
 
-MOST_WAITING = 2_000  # events in a partition that no commit has saved
+MOST_WAITING = 2_000  # events in a partition; so many are worth a commit of their own
 GAUGE_SECONDS = 2.0  # gauges read the whole partition, so a backlog's slices do not each pay for them
 MISPLACED = (
     "The event is on the wrong partition. Key orders by customer and readings by road (by sensor with no sensor map) "
@@ -59,7 +59,8 @@ class OwnedPartition(Generic[E]):
         self._outbox: dict[str, list[bytes]] = {}
         self.alerts: list[Alert] = []  # since the last commit
         self.arrivals_ms: list[int] = []  # for each alert that a message caused, when its batch began to arrive
-        self._waiting, self._gauged_at = 0, -math.inf
+        self._waiting = 0  # events since the last commit; MOST_WAITING once someone awaits the next
+        self._gauged_at = -math.inf
         self.unsaved = self.stale = True  # whether a commit, and a refresh of the views, may have work to do
 
     @property
@@ -67,11 +68,13 @@ class OwnedPartition(Generic[E]):
         return self.partition.processor.setup.site.timezone
 
     def process(self, messages: Messages, observer: Observer | None = None, decoded: Decoded[E] | None = None) -> None:
+        if not messages.values and messages.next_offset == self.offset:  # only word that the log ends here
+            return
         decoded = decoded or self._kind.stream.decode(messages.values, self.timezone)
         # Another model may bring another time zone, so what follows a change is decoded again.
         changes = [position + 1 for position, control in decoded.controls.items() if control.action == USE_MODEL]
         if changes and changes[0] < len(messages.values):
-            for start, stop in pairwise([0, *changes, len(messages.values)]):
+            for start, stop in pairwise(sorted({0, *changes, len(messages.values)})):
                 self.process(messages.part(start, stop), observer)
             return
 

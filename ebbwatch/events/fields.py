@@ -93,7 +93,8 @@ _encode = msgspec.msgpack.Encoder().encode
 @kernel
 def _unpack(packed: Bytes, kinds: Bytes, values: Ints, ends: Ints, text: Bytes, seen: Ints) -> None:
     """A value is a float's bits, a time in milliseconds, or a start in `text`. `seen` gets a bit for each kind."""
-    at, used = np.int64(0), np.int64(0)
+    at: Any = np.int64(0)
+    used: Any = np.int64(0)
     for row in range(kinds.shape[1]):
         at += 1
         for field in range(kinds.shape[0]):
@@ -101,7 +102,8 @@ def _unpack(packed: Bytes, kinds: Bytes, values: Ints, ends: Ints, text: Bytes, 
             at += 1
             if tag == 0xC0 or tag == 0xC2:  # None, False
                 continue
-            kind, value, size = TEXT, used, 0
+            size: Any = 0
+            kind, value = TEXT, used
             if 0xA0 <= tag <= 0xBF or 0xD9 <= tag <= 0xDB:
                 width = 0 if tag <= 0xBF else 1 << (tag - 0xD9)
                 size = width + (_number(packed, at, width) if width else tag - 0xA0)
@@ -134,7 +136,7 @@ def _unpack(packed: Bytes, kinds: Bytes, values: Ints, ends: Ints, text: Bytes, 
 
 @subkernel
 def _number(packed: Bytes, at: Any, size: Any) -> Any:
-    number = np.int64(0)
+    number: Any = np.int64(0)
     for byte in range(at, at + size):
         number = number << 8 | np.int64(packed[np.uint64(byte)])
     return number

@@ -57,6 +57,12 @@ def multiply(inputs: Floats, weights: Floats) -> Floats:
     """`inputs @ weights`, for float64. BLAS would add in an order that depends on the number of rows."""
     out = np.zeros((len(inputs), weights.shape[1]))
     for row in range(len(inputs)):
+        if weights.shape[1] == 1:  # the same sum, kept in a register
+            total = 0.0
+            for inner in range(len(weights)):
+                total += inputs[row, inner] * weights[inner, 0] if inputs[row, inner] != 0 else 0.0
+            out[row, 0] = total
+            continue
         for inner in range(len(weights)):
             number = inputs[row, inner]
             for column in range(weights.shape[1] if number != 0 else 0):

@@ -28,7 +28,10 @@ class Learners:
     def inputs(self, outlook: Outlook) -> Floats:
         """Standardised, and held within what training saw, so that no history can drive a linear model far."""
         least, greatest, mean, spread = self.scaling
-        return np.ascontiguousarray((outlook.matrix(self.features).clip(least, greatest) - mean) / spread, np.float32)
+        values = outlook.matrix(self.features).clip(least, greatest)
+        values -= mean
+        values /= spread
+        return np.ascontiguousarray(values, np.float32)
 
     def log_odds_of_buying(self, candidate: str, outlook: Outlook, inputs: Floats, days: int) -> Floats:
         if candidate == BTYD:
