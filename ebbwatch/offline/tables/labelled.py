@@ -53,11 +53,11 @@ class Labelled:
         if len(distinct) == len(self):
             return stratified_folds(self.labels, most, seed)
         # A group is dealt as its rarest class: a customer who left is one, for all the months in which they stayed.
-        sizes = np.bincount(self.labels)
-        rarity = np.full(len(distinct), len(sizes))
-        np.minimum.at(rarity, group, sizes.argsort().argsort()[self.labels])
+        sizes, dealt_as = np.bincount(self.labels), np.zeros(len(distinct), np.int64)
+        for label in np.argsort(-sizes, kind="stable"):
+            dealt_as[group[self.labels == label]] = label
         for count in range(most, 1, -1):
-            tested = [np.isin(group, test) for _, test in stratified_folds(rarity, count, seed)]
+            tested = [np.isin(group, test) for _, test in stratified_folds(dealt_as, count, seed)]
             if all(np.bincount(self.labels[test], minlength=len(sizes)).all() for test in tested):
                 return [(np.flatnonzero(~test), np.flatnonzero(test)) for test in tested]
         return []
