@@ -1,7 +1,11 @@
-"""Prints events a second for each stream and contender as JSON, or with --latency the time from event to alert."""
+"""Prints events a second for each stream and contender as JSON.
+
+--latency gives the time from event to alert instead, and --takeover what a million customers cost to hold and to load.
+"""
 
 import argparse
 import json
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -18,6 +22,12 @@ CONTENDERS = ("ebbwatch", "limit", *PEERS)
 WARM_UP_EVENTS = 200_000
 
 
+class TunedKafka(Kafka):
+    """With the optimising compiler, as in production. A test's broker would take most of a core at 10,000 a second."""
+
+    JVM = tuple(option for option in Kafka.JVM if "Tiered" not in option)
+
+
 def throughput(names: list[str], servers: Settings, workload: workloads.Workload) -> dict[str, int]:
     warm_up = workloads.Workload(workload.stream, workload.events[:WARM_UP_EVENTS], workload.folder, workload.sensors)
     drain("ebbwatch", fill(servers, "warm", warm_up), warm_up)  # Numba compiles on first use
@@ -29,6 +39,13 @@ def throughput(names: list[str], servers: Settings, workload: workloads.Workload
         cost = f"{run.cpu_seconds / run.events * 1e6:.1f} CPU microseconds each"
         print(f"{workload.stream}, {name}: {run.events:,} events in {run.seconds:.1f} s, {cost}", file=sys.stderr)
     return rates
+
+
+def takeover(servers: Settings, workload: workloads.Workload) -> dict[str, float]:
+    settings = fill(servers, "timed", workload)
+    drain("ebbwatch", settings, workload)
+    given = settings.model_dump_json(include={"kafka", "state", "namespace"})
+    return json.loads(subprocess.check_output([sys.executable, "-m", "benchmarks.stream.takeover", given]))
 
 
 def fill(servers: Settings, namespace: str, workload: workloads.Workload) -> Settings:
@@ -46,15 +63,19 @@ def main() -> None:
     parser.add_argument("--sensors", type=int, default=10_000)
     parser.add_argument("--skewed", action="store_true")
     parser.add_argument("--latency", action="store_true")
+    parser.add_argument("--takeover", action="store_true")
     parser.add_argument("--streams", nargs="+", choices=("orders", "traffic"), default=("orders", "traffic"))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     given = parser.parse_args()
-    for name in set(given.contenders) & set(PEERS):
+    for name in () if given.takeover else set(given.contenders) & set(PEERS):
         peer_python(name)
 
-    with tempfile.TemporaryDirectory() as scratch, Kafka(Path(scratch)) as kafka, Redis(Path(scratch)) as redis:
+    with tempfile.TemporaryDirectory() as scratch, TunedKafka(Path(scratch)) as kafka, Redis(Path(scratch)) as redis:
         servers, results = Settings(kafka=kafka.address, state=redis.url, partitions=32), {}
-        if given.latency:
+        if given.takeover:
+            results = takeover(servers, workloads.orders(Path(scratch), given.customers, given.skewed))
+        elif given.latency:
+            latency.warm_up_broker(servers)
             workload = workloads.orders(Path(scratch), 1_000, skewed=False)
             for name in (name for name in given.contenders if name != "limit"):
                 results[name] = latency.measure(name, servers.model_copy(update={"namespace": name}), workload)

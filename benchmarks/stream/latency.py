@@ -18,8 +18,28 @@ EVENTS_A_SECOND = 10_000
 # The client makes a request for each partition and round. Many more, and the broker would need both cores for itself.
 ROUNDS_A_SECOND = 20
 PLANTED_A_ROUND = 5  # customers whose fifth order must raise an alert
-WARM_UP_SECONDS, SECONDS = 8, 15
+BROKER_SECONDS, WARM_UP_SECONDS, SECONDS = 30, 8, 20
 CUSTOMERS = 1_000_000
+
+
+def warm_up_broker(settings: Settings) -> None:
+    """Its JVM compiles for a while, which would count against whoever came first."""
+    ensure_topic(settings, "orders")
+    feed, done = _Feed(settings), threading.Event()
+    consumer = Consumer({"bootstrap.servers": settings.kafka, "group.id": "warm"})
+    consumer.subscribe([settings.topic("orders")])
+
+    def read() -> None:
+        while not done.is_set():
+            consumer.consume(1_000, 0.1)
+
+    reader = threading.Thread(target=read)
+    reader.start()
+    feed.run("broker", BROKER_SECONDS)
+    feed.producer.flush()
+    done.set()
+    reader.join()
+    consumer.close()
 
 
 def measure(name: str, settings: Settings, workload: Workload) -> dict[str, float]:
