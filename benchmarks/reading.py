@@ -36,9 +36,14 @@ def samples(rows):
         "occupancy": random.uniform(0, 30, rows).round(1),
     }
     yield "readings", read_readings, readings
+    yield "readings, sensor by sensor", read_readings, pl.DataFrame(readings).sort("sensor_id", maintain_order=True)
     customers, amounts = random.integers(0, rows // 10, rows), random.lognormal(3, 1, rows).round(2)
     orders = {"timestamp": times(row * 6_000), "customer_id": names("c", customers), "amount": amounts}
     yield "orders", read_orders, orders | {"order_id": names("o", row)}
+    stamps = orders["timestamp"].dt.to_string("%Y-%m-%dT%H:%M:%SZ")
+    numbered = pl.DataFrame(orders | {"timestamp": stamps, "customer_id": customers, "order_id": row})
+    yield "orders, RFC 3339 and numeric ids", read_orders, numbered
+    yield "the same, shuffled", read_orders, numbered[random.permutation(rows)]
     yield "orders with no ids", read_orders, orders
     invoice = row // 20
     lines = {
@@ -57,7 +62,7 @@ def samples(rows):
 
 def best_seconds(clock, read, path):
     runs = []
-    for _ in range(3):
+    for _ in range(5):
         started = clock()
         read(path)
         runs.append(clock() - started)

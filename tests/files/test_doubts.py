@@ -45,6 +45,10 @@ def test_a_first_row_of_dashes_is_no_row_of_units(saved):
     assert read_table(saved("a,b\n-,-\n5,6\n7,8\n")).frame["a"].to_list() == [None, 5, 7]
 
 
+def test_dashes_above_only_the_numbers_are_their_units(saved):
+    assert read_table(saved("a,b\n,-\nx,6\ny,8\n")).frame.rows() == [("x", 6), ("y", 8)]
+
+
 def test_varied_numbers_stay_numbers_beside_a_common_word(saved):
     rows = [f"1.{n:03},5;x" for n in range(30)] + ["unknown;y"] * 5
     assert read_table(saved("\n".join(["a;b", *rows]))).frame["a"][29:31].to_list() == [1029.5, None]

@@ -8,7 +8,8 @@ import pytest
 
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.files import read_orders, read_readings, read_table
-from ebbwatch.events.files.values import scans
+from ebbwatch.events.files.scans.ids import are_serial
+from ebbwatch.events.files.scans.times import UTC, WALL, iso_times
 from ebbwatch.events.files.values.dates import parse_dates
 from ebbwatch.events.files.values.ids import parse_ids
 
@@ -55,25 +56,8 @@ def test_iso_times_are_read_as_any_others_are(both_ways):
         cells += [date + choose(" T") + choose(clocks) + choose(zones) for _ in range(12)]
         both_ways(lambda cells=cells: parse_dates(in_chunks(cells), None)[0].rows())
 
-    times, kinds = scans.iso_times(in_chunks(["1970-01-02", "1970-01-01T01:00:01.5+01:00", "1970-02-30", None]))
-    assert (times.tolist(), kinds.tolist()) == ([86_400_000, 1_500, 0, 0], [scans.WALL, scans.UTC, 0, 0])
-
-
-@pytest.mark.parametrize(
-    "dates",
-    [
-        ("03/18/2024", "03/01/2024"),
-        ("01/03/2024", "18/03/2024"),
-        ("01/03/2024", "02/03/2024"),
-        ("01.03.2024", "02.03.2024"),
-        ("18/03/2024", "03/18/2024"),
-        ("24-01-15", "24-02-20"),
-        ("18/03/2024", "soon"),
-    ],
-)
-def test_the_order_of_day_and_month_is_settled_alike(both_ways, saved, dates):
-    path = saved("timestamp,flow\n" + "".join(f"{date} 10:00,1\n" for date in dates))
-    both_ways(lambda: read_readings(path).frame.rows())
+    times, kinds = iso_times(in_chunks(["1970-01-02", "1970-01-01T01:00:01.5+01:00", "1970-02-30", None]))
+    assert (times.tolist(), kinds.tolist()) == ([86_400_000, 1_500, 0, 0], [WALL, UTC, 0, 0])
 
 
 ODD_IDS = [None, "", " 7", "7\t", "7\u2003", "7.0", "12345678901234.00", "5.1E+12", "null", "\\N", '="007"', "'=a"]
@@ -87,11 +71,11 @@ def test_one_odd_id_is_found_among_plain_ones(both_ways, odd):
 
 def test_only_ids_that_count_one_way_are_serial():
     ids = [f"#{number}" for number in range(90, 110)]
-    assert scans.are_serial(in_chunks(ids))
-    assert scans.are_serial(in_chunks(ids[::-1]))
+    assert are_serial(in_chunks(ids))
+    assert are_serial(in_chunks(ids[::-1]))
     for at in range(1, len(ids)):  # within chunks and between them
-        assert not scans.are_serial(in_chunks([*ids[:at], ids[at - 1], *ids[at:]]))
-        assert not scans.are_serial(in_chunks(ids[:at] + ids[at - 1 :: -1]))
+        assert not are_serial(in_chunks([*ids[:at], ids[at - 1], *ids[at:]]))
+        assert not are_serial(in_chunks(ids[:at] + ids[at - 1 :: -1]))
 
 
 def orders(ids=True, lines=False, shuffled=False):

@@ -1,7 +1,7 @@
 """The one reader behind every command, and the writer of results.
 
 `sources` gives bytes, `formats` makes a sheet of them, `rows` turns a sheet's columns into fields, and a module for
-each kind of file says what those fields mean.
+each kind of file says what those fields mean. `values` reads cells, and `scans` spares it work on long columns.
 """
 
 from ebbwatch.events.files.loaded import Loaded, Reject

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import polars as pl
 
-MANY_ROWS = 50_000  # with fewer, starting threads and loading kernels costs more than it saves
+MANY_ROWS = 300_000  # with fewer, starting threads and loading kernels costs more than it saves
 MANY_BYTES = 2**24
 
 Part = TypeVar("Part")
@@ -18,8 +18,12 @@ def in_threads(work: Callable[[Part], Result], parts: Sequence[Part]) -> list[Re
     """For work that releases the GIL. Each thread takes an unbroken share of the parts."""
     if len(parts) < 2:
         return [work(part) for part in parts]
+
+    def on_share(share: slice) -> list[Result]:
+        return [work(part) for part in parts[share]]
+
     with ThreadPoolExecutor(pl.thread_pool_size()) as pool:
-        done = pool.map(lambda share: [work(part) for part in parts[share]], shares(len(parts)))
+        done = pool.map(on_share, shares(len(parts)))
         return [result for results in done for result in results]
 
 

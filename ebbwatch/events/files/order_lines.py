@@ -11,7 +11,8 @@ from ebbwatch.events.files.chunks import MANY_ROWS, side_by_side, streamed
 from ebbwatch.events.files.loaded import FILE, LINE, counted
 from ebbwatch.events.files.names import name_and_unit
 from ebbwatch.events.files.repeats import may_repeat, occurrence
-from ebbwatch.events.files.rows import FEW_ROWS, Rows, by_time
+from ebbwatch.events.files.rows import FEW_ROWS, Rows
+from ebbwatch.events.files.sorting import by_time
 
 log = logging.getLogger(__name__)
 

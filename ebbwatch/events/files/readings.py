@@ -13,7 +13,8 @@ from ebbwatch.events.files.formats.sheet import FRAME, is_unnamed
 from ebbwatch.events.files.loaded import LINE, Loaded
 from ebbwatch.events.files.names import INCIDENTS, READINGS, SENSORS, UNITS, plain
 from ebbwatch.events.files.options import DEFAULTS, ReadOptions
-from ebbwatch.events.files.rows import Rows, by_time, load
+from ebbwatch.events.files.rows import Rows, load
+from ebbwatch.events.files.sorting import by_time
 from ebbwatch.events.files.sources import Source, stem
 from ebbwatch.events.files.values.numbers import MARKS, parse_numbers
 from ebbwatch.events.ids import clean_id

@@ -3,7 +3,7 @@
 import polars as pl
 
 from ebbwatch.events.files.chunks import MANY_ROWS, each_share, streamed
-from ebbwatch.events.files.values.scans import are_serial
+from ebbwatch.events.files.scans.ids import are_serial
 
 
 def occurrence(frame: pl.DataFrame, content: list[str]) -> pl.Series:

@@ -11,7 +11,8 @@ from ebbwatch.events.files.formats import open_sheets
 from ebbwatch.events.files.loaded import FILE, LINE
 from ebbwatch.events.files.names import INCIDENTS, READINGS, SENSORS, Vocabulary
 from ebbwatch.events.files.options import DEFAULTS, ReadOptions
-from ebbwatch.events.files.rows import Rows, by_time, load
+from ebbwatch.events.files.rows import Rows, load
+from ebbwatch.events.files.sorting import by_time
 from ebbwatch.events.files.sources import Source
 from ebbwatch.events.sensors import Sensor, SensorMap
 

@@ -6,18 +6,18 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 import msgspec
-import numpy as np
 import polars as pl
 
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.files.chunks import MANY_ROWS, side_by_side
+from ebbwatch.events.files.chunks import side_by_side
 from ebbwatch.events.files.columns import Columns
 from ebbwatch.events.files.formats.sheet import Sheet
 from ebbwatch.events.files.loaded import FILE, LINE, Loaded, Reject, report
 from ebbwatch.events.files.names import UNITS, UTC_UNITS, Vocabulary, name_and_unit, plain
 from ebbwatch.events.files.options import ReadOptions
 from ebbwatch.events.files.values.cells import AmbiguousError, each_distinct, each_run, outside, unread
-from ebbwatch.events.files.values.dates import are_many_iso, parse_clock, parse_dates
+from ebbwatch.events.files.values.clocks import parse_clock
+from ebbwatch.events.files.values.dates import are_many_iso, parse_dates
 from ebbwatch.events.files.values.ids import ROUNDED, parse_ids
 from ebbwatch.events.files.values.numbers import SIGNS, all_finite, parse_numbers
 from ebbwatch.events.files.values.zones import to_utc
@@ -216,19 +216,3 @@ def load(
     frame, duplicates = combine(pl.concat(frames, how="diagonal_relaxed") if len(frames) > 1 else frames[0])
     origins = pl.DataFrame([frame.drop_in_place(FILE), frame.drop_in_place(LINE)])
     return Loaded(frame, rejects, duplicates, places, origins)
-
-
-def by_time(frame: pl.DataFrame, column: str = "timestamp") -> pl.DataFrame:
-    """Rows of one time keep their order."""
-    if frame[column].is_sorted():
-        return frame
-    times, row_bits = frame[column].to_physical().to_numpy(), len(frame).bit_length()
-    if len(frame) < MANY_ROWS or int(np.ptp(times)).bit_length() + row_bits > 63:
-        return frame.sort(column, maintain_order=True)
-    # NumPy sorts bare numbers several times faster than anything sorts rows, so each time carries its row.
-    keys = times - times.min()
-    keys <<= row_bits
-    keys |= np.arange(len(frame), dtype=np.uint32)
-    keys.sort()
-    rows = pl.Series(keys.astype(np.uint32) & np.uint32(2**row_bits - 1))
-    return frame.rechunk()[rows]

@@ -6,9 +6,11 @@ from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import polars as pl
 
-from ebbwatch.events.files.values.scans import count_byte
+from ebbwatch.compiled import Bytes, kernel
+from ebbwatch.events.files.chunks import MANY_BYTES, in_threads, shares
 
 _EARLY_BYTES = 2**20
 _MANY_COLUMNS = 16
@@ -80,4 +82,20 @@ class RegularRows:
         return self._count("\n") + 1
 
     def _count(self, character: str) -> int:
-        return count_byte(self._body.text, ord(character), self._start, self._end)
+        if self._end - self._start < MANY_BYTES:
+            return self._body.text.count(ord(character), self._start, self._end)
+        data = np.frombuffer(self._body.text, np.uint8)[self._start : self._end]
+        return sum(in_threads(lambda share: _count_byte(data[share], np.uint8(ord(character))), shares(len(data))))
+
+
+@kernel
+def _count_byte(data: Bytes, byte: np.uint8) -> int:
+    count = 0
+    for block in range(len(data) // 128):  # a count that fits in a byte is kept for 32 bytes at once
+        few = np.uint8(0)
+        for at in range(128):
+            few = np.uint8(few + (data[np.uint64(128 * block + at)] == byte))
+        count += int(few)
+    for at in range(len(data) // 128 * 128, len(data)):
+        count += data[at] == byte
+    return count

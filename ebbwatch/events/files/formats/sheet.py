@@ -78,7 +78,7 @@ class Sheet:
         cells = {header: str(cell or "").strip() for header, cell in self.frame.row(0, named=True).items()}
         units = {header: cell for header, cell in cells.items() if cell}
         below = self.frame.row(1, named=True)
-        if any(map(self.frame.row(0).__contains__, (0, False))) or set(units.values()) <= {"-"}:
+        if not units or 0 in self.frame.row(0) or set(cells.values()) == {"-"}:
             return
         if all(
             (_UNIT.fullmatch(unit) or plain(unit) in UNIT_WORDS) and re.search(r"\d|^None$", str(below[header]))

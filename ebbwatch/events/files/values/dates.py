@@ -6,9 +6,9 @@ from typing import Literal
 import polars as pl
 
 from ebbwatch.events.files.chunks import MANY_ROWS, each_share
-from ebbwatch.events.files.values import scans
-from ebbwatch.events.files.values.cells import AmbiguousError, each_distinct
-from ebbwatch.events.times import DAY, HOUR, LARGEST_EPOCH_SECONDS, MINUTE, SECOND
+from ebbwatch.events.files.scans.times import UNREAD, UTC, WALL, iso_times
+from ebbwatch.events.files.values.cells import AmbiguousError
+from ebbwatch.events.times import DAY, LARGEST_EPOCH_SECONDS, SECOND
 
 DateOrder = Literal["day-first", "month-first", "year-first"]
 
@@ -41,7 +41,6 @@ _RESPELLINGS = {
     r"(:\d\d),(\d)": "$1.$2",
     r"^(\d+)\.0+$": "$1",
 }
-_CLOCK = r"(?i)^(?:\S+ )??(\d\d?)(?:[:h](\d\d)(?::(\d\d(?:\.\d+)?))?|\.0+)? ?([ap]m)?(?: ?- ?\d\d?(?::\d\d)?)?$"
 
 
 def parse_dates(cells: pl.Series, order: DateOrder | None) -> tuple[pl.DataFrame, DateOrder | None]:
@@ -55,14 +54,14 @@ def parse_dates(cells: pl.Series, order: DateOrder | None) -> tuple[pl.DataFrame
     usual = _format(cells[0] or "") or _format(cells[len(cells) // 2] or "")
     if are_many_iso(cells):
         times = _from_iso(cells)
-    elif usual and "%1" not in usual:
-        times = _with_format(cells, usual)
-    else:
-        readings = _each_way(cells, [usual]) if usual and len(cells) >= MANY_ROWS else {}
-        ways: list[DateOrder] = [order] if order else ["day-first", "month-first"]
-        if usual and readings and any(_instants(readings[way]).count() == cells.count() for way in ways):
-            return _chosen(cells, readings, [usual], order)
+    elif not usual:
         return _from_any(cells, order)
+    elif "%1" in usual:
+        readings, ways = _each_way(cells, [usual]), [order] if order else _DAY_OR_MONTH_FIRST
+        fits = any(_instants(readings[way]).count() == cells.count() for way in ways)
+        return _chosen(cells, readings, [usual], order) if fits else _from_any(cells, order)
+    else:
+        times = _with_format(cells, usual)
     if times["wall"].count() + times["utc"].count() == cells.count():
         return times, order
     rest = (times["wall"].is_null() & times["utc"].is_null() & cells.is_not_null()).arg_true()
@@ -74,15 +73,15 @@ def are_many_iso(cells: pl.Series) -> bool:
     """Whether a column is long and seems to be ISO 8601, which a compiled pass reads faster than repeats are found."""
     if len(cells) < MANY_ROWS or cells.dtype != pl.String:
         return False
-    return bool(scans.iso_times(cells[[0, len(cells) // 2]])[1].any())
+    return bool(iso_times(cells[[0, len(cells) // 2]])[1].any())
 
 
 def _from_iso(cells: pl.Series) -> pl.DataFrame:
-    times, kinds = scans.iso_times(cells)
-    if kinds.min() == kinds.max() != scans.UNREAD:
-        return _columns(pl.Series(times), placed=kinds[0] == scans.UTC)
+    times, kinds = iso_times(cells)
+    if kinds.min() == kinds.max() != UNREAD:
+        return _columns(pl.Series(times), placed=kinds[0] == UTC)
     time, kind = pl.Series(times), pl.Series(kinds)
-    return pl.select(wall=pl.when(kind == scans.WALL).then(time), utc=pl.when(kind == scans.UTC).then(time))
+    return pl.select(wall=pl.when(kind == WALL).then(time), utc=pl.when(kind == UTC).then(time))
 
 
 def _from_any(cells: pl.Series, order: DateOrder | None) -> tuple[pl.DataFrame, DateOrder | None]:
@@ -94,25 +93,6 @@ def _from_any(cells: pl.Series, order: DateOrder | None) -> tuple[pl.DataFrame, 
     parsed, order = _from_text(distinct, order)
     rows = cells.replace_strict(distinct, pl.int_range(len(distinct), eager=True), default=None)
     return _either(parsed.select(pl.all().gather(rows)), times), order
-
-
-def parse_clock(cells: pl.Series) -> pl.Series:
-    """Milliseconds since midnight, from 7, 0730, 7:30 PM, the range 07:00-08:00, or a spreadsheet's time."""
-    return each_distinct(cells.cast(pl.String), _clock)
-
-
-def _clock(cells: pl.Series) -> pl.Series:
-    text = cells.str.normalize("NFKC").str.strip_chars()
-    if text.str.contains(r"^\d{1,4}$").all() and (text.str.len_bytes() > 2).sum() > len(text) / 2:
-        padded = text.str.zfill(4)  # beside 730 and 745, 15 is a quarter past midnight
-        text = padded.str.head(2) + ":" + padded.str.tail(2) if padded.str.contains(r"[0-5]\d$").all() else text
-    parts = text.str.extract_groups(_CLOCK).struct.unnest()
-    hour, minute, second = (pl.nth(at).cast(pl.Float64) for at in range(3))
-    half = pl.nth(3).str.to_lowercase()
-    hour = pl.when(half.is_null()).then(hour).when(hour <= 12).then(hour % 12 + 12 * (half == "pm"))
-    clock = hour * HOUR + minute.fill_null(0) * MINUTE + second.fill_null(0) * SECOND
-    valid = (clock <= DAY) & (minute.fill_null(0) < 60)
-    return parts.select(pl.when(valid).then(clock.round().cast(pl.Int64))).to_series()
 
 
 def _from_text(cells: pl.Series, order: DateOrder | None) -> tuple[pl.DataFrame, DateOrder | None]:
@@ -134,6 +114,7 @@ def _from_text(cells: pl.Series, order: DateOrder | None) -> tuple[pl.DataFrame,
     return times.select(pl.all() + end_of_day.cast(pl.Int64) * DAY), order
 
 
+_DAY_OR_MONTH_FIRST: list[DateOrder] = ["day-first", "month-first"]
 _ORDERS: dict[DateOrder, tuple[str, str, str]] = {
     "day-first": ("%d", "%m", "%y"),
     "month-first": ("%m", "%d", "%y"),

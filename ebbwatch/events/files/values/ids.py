@@ -3,8 +3,8 @@
 import polars as pl
 
 from ebbwatch.events.files.chunks import MANY_ROWS
+from ebbwatch.events.files.scans.ids import are_plain
 from ebbwatch.events.files.values.cells import as_text, each_distinct
-from ebbwatch.events.files.values.scans import alphabet
 from ebbwatch.events.ids import MAX_ID_BYTES, NO_ID, WHOLE_NUMBER
 
 ROUNDED = r"^\d\.\d+E\+\d+$"  # how a spreadsheet shows, and then saves, a long number
@@ -20,23 +20,13 @@ def parse_ids(cells: pl.Series) -> tuple[pl.Series, bool]:
         whole = cells.cast(pl.Int64, strict=False)
         cells = whole.cast(pl.String).zip_with((whole == cells).fill_null(False), cells.cast(pl.String))
     cells = cells.cast(pl.String)
-    if len(cells) >= MANY_ROWS and _are_plain(cells):
+    if len(cells) >= MANY_ROWS and are_plain(cells, _NO_ID):
         return cells, True
     if cells.str.contains(_SUSPECT).any() or cells.is_in(_NO_ID).any():
         if cells.str.contains(_AS_FLOAT).all():
             return cells.str.strip_suffix(".0"), True
         return each_distinct(cells, _clean), False
     return cells, not (cells.str.len_bytes() > MAX_ID_BYTES).any()
-
-
-def _are_plain(cells: pl.Series) -> bool:
-    """Most columns lack the very bytes that an odd id needs, which is far quicker to see than that none is odd."""
-    found = alphabet(cells)
-    if found.may_need_trimming or max(found.sizes, default=0) > MAX_ID_BYTES:
-        return False
-    if ord(".") in found.anywhere and found.last & set(b"0123456789"):
-        return False
-    return not cells.is_in(words).any() if (words := [word for word in _NO_ID if found.may_hold(word)]) else True
 
 
 def _clean(cells: pl.Series) -> pl.Series:
