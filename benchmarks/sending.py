@@ -33,8 +33,8 @@ def scratch_namespace(**choices):
     try:
         yield settings
     finally:
-        for key in client.scan_iter(f"{settings.namespace}:*", 10_000):
-            client.delete(key)
+        if keys := list(client.scan_iter(f"{settings.namespace}:*", 10_000)):
+            client.unlink(*keys)
         for topic in admin.list_topics().topics:
             if topic.startswith(settings.topic("")):
                 admin.delete_topics([topic])[topic].result()
