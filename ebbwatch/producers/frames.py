@@ -1,5 +1,6 @@
 """Sending a frame of events to a stream, at once or in scaled time."""
 
+import io
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -66,7 +67,8 @@ def send_frame(
         keys = keys.replace({sensor.sensor_id: sensor.road for sensor in sensors.sensors})
     at_once = ((start, min(start + BATCH_EVENTS, len(frame))) for start in range(0, len(frame), BATCH_EVENTS))
     for start, stop in pace.runs(event_times(frame, stream)) if pace else at_once:
-        values = frame[start:stop].write_ndjson().encode().splitlines()
+        frame[start:stop].write_ndjson(lines := io.BytesIO())
+        values = lines.getvalue().split(b"\n")[:-1]
         publisher.send(partitions[start:stop].tolist(), keys[start:stop].to_list(), values)
         if pace:
             publisher.flush()  # a failure is raised now, not at the end of a long replay

@@ -14,9 +14,9 @@ from ebbwatch.engine.orders import OrdersProcessor
 from ebbwatch.engine.stored import read_partitions
 from ebbwatch.errors import UnavailableError
 from ebbwatch.offline.customers.stored import export
-from ebbwatch.producers.bridge.loop import WAITING, Bridge
+from ebbwatch.producers.bridge.loop import Bridge
 from ebbwatch.producers.bridge.messages import Change
-from ebbwatch.producers.bridge.order_book import OrderBook
+from ebbwatch.producers.bridge.order_book import WAITING, OrderBook, forget_customer
 from ebbwatch.producers.client import Client
 from ebbwatch.producers.publisher import KafkaPublisher
 from ebbwatch.state import open_store
@@ -122,6 +122,28 @@ def test_a_killed_bridge_loses_nothing_and_counts_nothing_twice(live_settings, e
     expected = {f"c{n}": (60, 60 * (7 if n % 10 == 1 else 10)) for n in range(50) if n % 10}
     assert {name: (orders, spend) for name, orders, spend in customers[:, :3].rows()} == expected
     assert takings == 100 * (count * 10 - count // 10 * 3)
+
+
+def test_the_first_releases_book_and_waiting_messages_are_taken_up(live_settings, messages_in):
+    refund = {"kind": "refund", "fields": {"timestamp": NOON, "order_id": 1, "refund_id": 3}, "alias": None}
+    waiting = {"change": refund, "source": {"origin": "old[0]@5", "value": "e30="}, "since_ms": 0}
+    with open_store(live_settings) as store:
+        store.put("bridge-orders-25", "order:1", json.dumps([20_000, "ann", 1, NOON, "45.00", "USD"]).encode())
+        store.put("bridge-waiting", "old[0]@5 3", json.dumps(waiting).encode())
+    with Bridge(live_settings, "json", fill(live_settings, "app", [None])) as bridge:
+        bridge.run(drain=True)
+    (sent,) = messages_in(live_settings, "orders")
+    completed = {"customer_id": "ann", "amount": -45, "currency": "USD", "origin": "old[0]@5"}
+    assert json.loads(sent.value()) == refund["fields"] | completed
+
+
+def test_erasing_a_customer_removes_their_waiting_messages(live_settings):
+    refunds = [{"event": "Order Refunded", "userId": name, "properties": {"order_id": name}} for name in ("ann", "bo")]
+    with Bridge(live_settings, "segment", fill(live_settings, "app", refunds)) as bridge:
+        bridge.run(drain=True)
+    with open_store(live_settings) as store:
+        forget_customer(store, "ann")
+        assert [json.loads(each)["change"]["fields"]["customer_id"] for each in store.items(WAITING).values()] == ["bo"]
 
 
 def test_a_wrong_mapping_stops_before_anything_is_consumed(live_settings, cli):

@@ -19,7 +19,7 @@ from ebbwatch.events.times import DAY, SECOND
 from ebbwatch.producers.bridge.debezium import Debezium
 from ebbwatch.producers.bridge.mapped import FIELDS, Mapped
 from ebbwatch.producers.bridge.messages import Change, Source, Translator, UntranslatableError
-from ebbwatch.producers.bridge.order_book import Entries, OrderBook, forget_old_orders
+from ebbwatch.producers.bridge.order_book import WAITING, Entries, OrderBook, Waiting, forget_old_orders
 from ebbwatch.producers.bridge.outlets import Outlets
 from ebbwatch.producers.bridge.segment import Segment
 from ebbwatch.producers.bridge.shopify import Shopify
@@ -28,18 +28,11 @@ from ebbwatch.settings import Settings
 from ebbwatch.state import open_store
 
 OUTCOMES = ("sent", "skipped", "waiting", "rejected")
-WAITING = "bridge-waiting"
 WAIT_DAYS = 7
 RETRY_SECONDS = 5
 HOPELESS_MESSAGES = 20  # so many failures and no success, at a first start, mean a wrong format and not bad messages
 
 log = logging.getLogger(__name__)
-
-
-class _Waiting(msgspec.Struct):
-    change: Change
-    source: Source
-    since_ms: int
 
 
 class _UnderWay(NamedTuple):
@@ -122,7 +115,7 @@ class Bridge:
                     if not self._queue(change, source):
                         outcomes[source.origin] = "waiting"
                         key = f"{source.origin} {change.fields.get('refund_id')}"
-                        waiting[key] = msgspec.json.encode(_Waiting(change, source, time.time_ns() // 1_000_000))
+                        waiting[key] = msgspec.json.encode(Waiting(change, source, time.time_ns() // 1_000_000))
             except (UntranslatableError, RecursionError) as error:
                 self._reject(source, error)
         self._outlets.publish()
@@ -155,7 +148,7 @@ class Bridge:
     def _retry_waiting(self) -> None:
         """Any bridge may have seen the order by now, on any topic."""
         self._finish()
-        stored = {key: msgspec.json.decode(each, type=_Waiting) for key, each in self._store.items(WAITING).items()}
+        stored = {key: msgspec.json.decode(each, type=Waiting) for key, each in self._store.items(WAITING).items()}
         self._book.expect(waiting.change for waiting in stored.values())
         self._book.fetch()
         done = {}

@@ -10,9 +10,10 @@ from zlib import crc32
 import msgspec
 
 from ebbwatch.events.ids import clean_id
-from ebbwatch.producers.bridge.messages import Change, UntranslatableError, first, number
+from ebbwatch.producers.bridge.messages import Change, Source, UntranslatableError, first, number
 from ebbwatch.state.store import Store
 
+WAITING = "bridge-waiting"
 KEPT_DAYS = 400
 PARTS = 32  # so that a scan holds only a part in memory
 TABLES = [f"bridge-orders-{part}" for part in range(PARTS)]
@@ -39,6 +40,14 @@ class _Aftermath(msgspec.Struct, array_like=True):
     customer_id: str
     refunds: dict[str, Any] = {}  # each one's time, by its id
     cancelled_at: Any = None
+
+
+class Waiting(msgspec.Struct):
+    """A change whose order has not been seen."""
+
+    change: Change
+    source: Source
+    since_ms: int
 
 
 class OrderBook:
@@ -130,7 +139,11 @@ class OrderBook:
 
 
 def forget_customer(store: Store, customer_id: str) -> None:
-    _forget(store, lambda _, customer: customer == clean_id(customer_id))
+    erased = clean_id(customer_id)
+    _forget(store, lambda _, customer: customer == erased)
+    for key, entry in store.items(WAITING).items():
+        if clean_id(msgspec.json.decode(entry, type=Waiting).change.fields.get("customer_id")) == erased:
+            store.delete(WAITING, key)
 
 
 def forget_old_orders(store: Store) -> None:
