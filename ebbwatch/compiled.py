@@ -28,9 +28,12 @@ class _QuickCache(FunctionCache):
 
 def kernel(function: Function) -> Function:
     """Compile with Numba, cached on disk. Division by zero gives inf or NaN, as in NumPy."""
-    compiled: Any = numba.njit(nogil=True, error_model="numpy")(function)
-    compiled._cache = _QuickCache(function)  # type: ignore[no-untyped-call]
-    return cast(Function, compiled)
+    return _cached(function)
+
+
+def inplace_kernel(function: Function) -> Function:
+    """A kernel that allocates nothing. Numba then counts no references, which can halve a loop over many arrays."""
+    return _cached(function, _nrt=False)
 
 
 def subkernel(function: Function) -> Function:
@@ -40,3 +43,9 @@ def subkernel(function: Function) -> Function:
     """
     options: Any = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False, "forceinline": True}
     return cast(Function, numba.njit(error_model="numpy", **options)(function))
+
+
+def _cached(function: Function, **options: Any) -> Function:
+    compiled: Any = numba.njit(nogil=True, error_model="numpy", **options)(function)
+    compiled._cache = _QuickCache(function)  # type: ignore[no-untyped-call]
+    return cast(Function, compiled)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ebbwatch.compiled import Bools, Bytes, Ints, Rows, kernel, subkernel
+from ebbwatch.compiled import Bools, Bytes, Ints, Rows, inplace_kernel, subkernel
 from ebbwatch.events.times import DAY, MINUTE, NEVER, NO_TIME
 from ebbwatch.models.customers.ledger import (
     ADDED,
@@ -86,7 +86,7 @@ class Watchlist(NamedTuple):
     worth_keeping: float  # net spend in 365 days, in minor units
 
 
-@kernel
+@inplace_kernel
 def run(
     ledger: Ledger, watchlist: Watchlist, postings: Postings, hashes: Ints, clocks: Ints, results: Bytes, start: int
 ) -> int:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ebbwatch.compiled import Bools, Bytes, Ints, Rows, kernel, subkernel
+from ebbwatch.compiled import Bools, Bytes, Ints, Rows, inplace_kernel, subkernel
 from ebbwatch.events.columns import Orders
 from ebbwatch.events.times import DAY, NEVER, NO_TIME
 from ebbwatch.models.customers.days import local_day
@@ -79,7 +79,7 @@ def lookup_is_full(ledger: Ledger) -> bool:
     return bool(ledger.lookup[len(ledger.lookup) - 1] <= SHORT_LIST)
 
 
-@kernel
+@inplace_kernel
 def book_all(ledger: Ledger, postings: Postings, results: Bytes, start: int) -> int:
     """Book customers' orders with no clock, from row `start` until the lookup is full. Returns where it stopped."""
     for row in range(start, len(results)):
@@ -179,7 +179,7 @@ def fold(ledger: Ledger, customer: int, before: int) -> int:
     return NEVER if kept == NONE else int(ledger.entries[kept]["time"])
 
 
-@kernel
+@inplace_kernel
 def index_long_lists(ledger: Ledger, customers: Ints) -> None:
     for item in range(len(customers)):
         account = ledger.accounts[customers[item]]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ebbwatch.compiled import Ints, Rows, kernel, subkernel
+from ebbwatch.compiled import Ints, Rows, inplace_kernel, subkernel
 from ebbwatch.events.times import DAY, NO_TIME
 from ebbwatch.models.customers.days import local_day
 from ebbwatch.models.customers.ledger import LEDGER_DAYS, NONE, SPAN, Ledger
@@ -61,7 +61,7 @@ def instants(ledger: Ledger, customers: Ints, clock: int) -> Ints:
     return _instants(ledger, customers, clock, np.empty(len(customers), np.int64))
 
 
-@kernel
+@inplace_kernel
 def _instants(ledger: Ledger, customers: Ints, clock: int, out: Ints) -> Ints:
     for item in range(len(customers)):
         at = ledger.accounts[customers[item]]["newest"]
@@ -71,7 +71,7 @@ def _instants(ledger: Ledger, customers: Ints, clock: int, out: Ints) -> Ints:
     return out
 
 
-@kernel
+@inplace_kernel
 def _describe_all(ledger: Ledger, customers: Ints, profiles: Rows) -> None:
     for item in range(len(customers)):
         describe(ledger, customers[item], profiles, item)
