@@ -28,14 +28,15 @@ class TunedKafka(Kafka):
     JVM = tuple(option for option in Kafka.JVM if "Tiered" not in option)
 
 
-def throughput(names: list[str], servers: Settings, workload: workloads.Workload) -> dict[str, int]:
+def throughput(names: list[str], servers: Settings, workload: workloads.Workload, rounds: int) -> dict[str, int]:
+    """Each contender's best round: a shared machine only ever slows a run down."""
     warm_up = workloads.Workload(workload.stream, workload.events[:WARM_UP_EVENTS], workload.folder, workload.sensors)
     drain("ebbwatch", fill(servers, "warm", warm_up), warm_up)  # Numba compiles on first use
     settings, rates = fill(servers, "timed", workload), {}
     drain("limit", settings, workload)  # and so does the broker's JVM
-    for name in names:
+    for name in names * rounds:
         run = drain(name, settings, workload)
-        rates[name] = round(run.events / run.seconds)
+        rates[name] = max(rates.get(name, 0), round(run.events / run.seconds))
         cost = f"{run.cpu_seconds / run.events * 1e6:.1f} CPU microseconds each"
         print(f"{workload.stream}, {name}: {run.events:,} events in {run.seconds:.1f} s, {cost}", file=sys.stderr)
     return rates
@@ -61,6 +62,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--customers", type=int, default=1_000_000)
     parser.add_argument("--sensors", type=int, default=10_000)
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--skewed", action="store_true")
     parser.add_argument("--latency", action="store_true")
     parser.add_argument("--takeover", action="store_true")
@@ -83,7 +85,8 @@ def main() -> None:
             builders = {"orders": (workloads.orders, given.customers), "traffic": (workloads.traffic, given.sensors)}
             for stream in given.streams:
                 build, size = builders[stream]
-                results[stream] = throughput(given.contenders, servers, build(Path(scratch), size, given.skewed))
+                workload = build(Path(scratch), size, given.skewed)
+                results[stream] = throughput(list(given.contenders), servers, workload, given.rounds)
     print(json.dumps(results))
 
 

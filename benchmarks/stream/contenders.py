@@ -15,7 +15,7 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 
 from benchmarks.stream.workloads import Workload
 from devtools.programs import CACHE
-from ebbwatch.consumers.kafka_source import BATCH_MESSAGES, CONSUMER_CONFIG
+from ebbwatch.consumers.kafka_source import CHUNK_MESSAGES, CONSUMER_CONFIG
 from ebbwatch.consumers.service import tuned_interpreter
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store, queries
@@ -105,7 +105,7 @@ def _drain_only(settings: Settings, workload: Workload) -> Run:
     events = len(consumer.consume(1, 60))
     started, cpu_started = time.perf_counter(), time.process_time()
     while events < len(workload.events):
-        events += len(consumer.consume(BATCH_MESSAGES // 10, 0.01))
+        events += len(consumer.consume(CHUNK_MESSAGES, 0.01))
     run = Run(events, time.perf_counter() - started, time.process_time() - cpu_started)
     consumer.close()
     return run
