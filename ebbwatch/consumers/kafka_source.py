@@ -87,7 +87,7 @@ class KafkaSource(Source):
     def seek(self, partition: int, offset: int) -> None:
         self.caught_up.discard(partition)
         try:
-            self._consumer.seek(TopicPartition(self._topic, partition, offset))
+            self._consumer.seek(TopicPartition(self._topic, partition, max(offset, 0)))
         except KafkaException as error:
             raise unreachable(self._settings, error.args[0].str()) from None
 

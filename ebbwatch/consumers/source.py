@@ -28,7 +28,8 @@ class Source(ABC):
         """What has come. Messages of a partition mean nothing until the worker has called `seek` on it."""
 
     @abstractmethod
-    def seek(self, partition: int, offset: int) -> None: ...
+    def seek(self, partition: int, offset: int) -> None:
+        """Read from `offset`, which retention has not passed; -1 is 0."""
 
     @abstractmethod
     def extent(self) -> Extent:

@@ -182,7 +182,7 @@ class Worker:
         claimed = [self.engine.owned[number] for number in numbers]
         for number, owned in zip(numbers, claimed, strict=True):
             resume(owned, self._settings.topic(self.stream), extent, starts.get(number, 0), self._resync)
-            self.source.seek(number, max(owned.offset, 0))
+            self.source.seek(number, owned.offset)
         self._rereading.look_ahead(claimed, extent.ends)
         self._prune_at = 0
         self.delivery.take_over([owned.shard for owned in claimed])
