@@ -7,8 +7,8 @@ import typer
 from typer import Argument, Option
 
 from ebbwatch.cli.files import any_file_flags
-from ebbwatch.cli.options import AsJson, SensorsFile, Timezone, pairs, server_flags, with_flags
-from ebbwatch.cli.output import note, print_json, progress_bar
+from ebbwatch.cli.options import AsJson, SensorsFile, StreamName, Timezone, pairs, server_flags, with_flags
+from ebbwatch.cli.output import note, print_json, progress_bar, spare_inputs
 from ebbwatch.errors import EbbwatchError
 
 if TYPE_CHECKING:
@@ -17,13 +17,11 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-Stream = Literal["traffic", "orders", "records"]
-
 
 @app.command()
 @with_flags(settings=server_flags, options=any_file_flags)
 def produce(
-    stream: Annotated[Stream, Argument(metavar="traffic|orders|records")],
+    stream: Annotated[StreamName, Argument(metavar="traffic|orders|records")],
     settings: "Settings",
     options: "ReadOptions",
     files: Annotated[list[Path] | None, Argument(metavar="[FILE]...", help="- is standard input.")] = None,
@@ -44,6 +42,7 @@ def produce(
 
     if bool(files) == simulate:
         raise EbbwatchError("Name the files to send, or give --simulate, but not both.")
+    spare_inputs([*(files or ()), sensors], options.rejects)
     if sensors and stream != "traffic":
         raise EbbwatchError("--sensors is for traffic. Leave it out.")
     if timezone:
@@ -77,7 +76,9 @@ def bridge(
     fields: Annotated[
         list[str] | None, Option("--field", "--column", metavar="FIELD=PATH", help="Where a field is: customer.id.")
     ] = None,
-    stream: Annotated[Stream | None, Option(help="What the messages are. Readings and orders are told apart.")] = None,
+    stream: Annotated[
+        StreamName | None, Option(help="What the messages are. Readings and orders are told apart.")
+    ] = None,
     sensors: SensorsFile = None,
     drain: Annotated[bool, Option("--drain", help="Stop at the end of the topic.")] = False,
     from_start: Annotated[bool, Option("--from-start", help="Read the topic again. Repeats count once.")] = False,

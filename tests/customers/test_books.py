@@ -126,6 +126,25 @@ def test_guests_are_counted_and_never_become_a_customer():
     assert till.processor.books.takings()["revenue"].sum() == 4_000
 
 
+def test_guests_add_to_revenue_once_in_any_order_and_however_long_ago():
+    till, guests = Till(), [order(number / 10, None, order_id=f"g{number}") for number in range(3_000)]
+    till.send(*guests[1_500:])
+    till.send(*guests[:1_500], *guests[:5], order(1, None))
+    till.restart()
+    till.send(*reversed(guests))
+    assert till.processor.books.takings()["revenue"].sum() == 3_001 * 1_000
+
+
+def test_guests_are_forgotten_with_their_days_takings():
+    till = Till()
+    till.send(order(1, None, order_id="g"))
+    till.restart()
+    assert len(till.state.indexes) == 2
+    till.tick(1_300)
+    till.restart()
+    assert list(till.state.indexes) == ["customers"]
+
+
 def test_amounts_that_are_not_finite_change_nothing(model):
     bad = [b'{"timestamp":%d,"customer_id":"ann","amount":%s}' % (at(20), text) for text in (b"NaN", b"1e999", b"null")]
     clean, dirty, events = Till(model), Till(model), weekly("ann", 8)

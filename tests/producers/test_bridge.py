@@ -79,8 +79,26 @@ def test_a_batch_keeps_the_order_of_each_orders_changes(live_settings, messages_
     in_order = sorted(sent, key=lambda event: event["origin"])
     assert [(event["customer_id"], event["amount"]) for event in in_order] == [
         *[("ann", 5), ("ann", -1), ("bo", 5), ("bo", -2)],
-        (None, 5),
+        *[(None, 5)] * 2,
     ]
+
+
+def test_a_guests_order_counts_once_though_its_first_copy_was_refused_or_its_time_moves(live_settings, drain):
+    def guest(number, **fields):
+        return {"ts": NOON, "customer_id": None, "order_id": number, "total": 5} | fields
+
+    spoiled = [guest(1, ts="1900-01-01T00:00:00Z"), guest(1), guest(2, total=1e300), guest(2)]
+    others = [guest(number) for number in range(3, 6_000)]  # more than the latest that a partition knows by id alone
+    messages = [guest(0, customer_id="ann"), *spoiled, *others, guest(3, ts="2024-06-01T00:00:00Z")]
+    with Bridge(live_settings, "json", fill(live_settings, "app", messages, partitions=1)) as bridge:
+        bridge.run(drain=True)
+    drain(live_settings, "orders")
+    assert (bridge.counts["rejected"], takings(live_settings)) == (2, 6_000 * 500)
+
+
+def takings(settings):
+    with open_store(settings) as store:
+        return sum(each.processor.books.takings()["revenue"].sum() for each in read_partitions(store, OrdersProcessor))
 
 
 KILLED_IN_THIRD_BATCH = """
@@ -117,11 +135,9 @@ def test_a_killed_bridge_loses_nothing_and_counts_nothing_twice(live_settings, e
     with open_store(live_settings) as store:
         customers = export(store)
         assert not store.items(WAITING)
-        partitions = read_partitions(store, OrdersProcessor)
-        takings = sum(each.processor.books.takings()["revenue"].sum() for each in partitions)
     expected = {f"c{n}": (60, 60 * (7 if n % 10 == 1 else 10)) for n in range(50) if n % 10}
     assert {name: (orders, spend) for name, orders, spend in customers[:, :3].rows()} == expected
-    assert takings == 100 * (count * 10 - count // 10 * 3)
+    assert takings(live_settings) == 100 * (count * 10 - count // 10 * 3)
 
 
 def test_the_first_releases_book_and_waiting_messages_are_taken_up(live_settings, messages_in):

@@ -129,3 +129,9 @@ def test_simulate(embedded_settings, cli, stream):
 )
 def test_mistakes_in_the_command(embedded_settings, cli, arguments, advice):
     assert advice in cli("produce", "orders", *arguments, settings=embedded_settings, check=False).stderr
+
+
+def test_rejects_are_never_written_over_the_input(embedded_settings, cli):
+    Path("orders.csv").write_text(content := "timestamp,customer_id,amount\n2024-03-04,ann,5\nnever,bo,5\n")
+    ran = cli("produce", "orders", "orders.csv", "--rejects", "orders.csv", settings=embedded_settings, check=False)
+    assert ("is an input" in ran.stderr, Path("orders.csv").read_text()) == (True, content)

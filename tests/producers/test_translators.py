@@ -135,7 +135,6 @@ def test_shopify(events):
         REFUND,
         REFUND | {"transactions": []},
         guest,
-        guest,
         ORDER | {"refunds": [REFUND]},
     ]
     purchase, refund = (7, 2**60, None, 45), ("7", 2**60, 3, -4)

@@ -12,7 +12,6 @@ from ebbwatch.state.store import Shard, Store
 
 STREAM = "traffic"
 FEED = FEED_SILENT, STREAM
-MAX_SEPARATE_FAULTS = 3  # more sensors than this that stop together have a common cause
 
 
 class _Stopped(NamedTuple):
@@ -27,7 +26,7 @@ class Outages:
         self._read: dict[int, tuple[object, list[_Stopped]]] = {}  # what each partition showed, and at which figures
 
     def look(self, beat: Beat, episodes: Episodes) -> Findings:
-        from ebbwatch.engine.traffic.wording import duration, silence
+        from ebbwatch.engine.traffic.wording import is_outage, outage, silence
 
         def fault(sensor: _Stopped) -> Finding:
             return Finding("warning", 1, *silence(sensor.sensor_id, sensor.last_ms, beat.heads[sensor.partition].clock))
@@ -44,12 +43,11 @@ class Outages:
         others_report = max(head.last_event for head in beat.heads) > (last_ms + now_ms) / 2
         counts = [head.gauges.get("sensors", {}) for head in beat.heads]
         present = int(sum(each.get(health, 0) for each in counts for health in ("healthy", "faulty", "silent")))
-        is_most = 2 * len(new) > present
-        if others_report and not is_most and len(new) <= MAX_SEPARATE_FAULTS:
+        if others_report and not is_outage(len(new), present):
             return findings | {(SENSOR_FAULT, each.sensor_id): fault(each) for each in new}
-        summary = f"{len(new):,} of {present:,} traffic sensors have sent nothing for {duration(now_ms - last_ms)}."
+        summary = outage(len(new), present, now_ms - last_ms)
         evidence = {"sensors": len(new), "examples": sorted(each.sensor_id for each in new)[:10]}
-        severe = is_most or not others_report
+        severe = 2 * len(new) > present or not others_report
         return findings | {FEED: Finding("critical" if severe else "warning", len(new) / present, summary, evidence)}
 
     def _stopped(self, beat: Beat, number: int, episodes: Episodes) -> list[_Stopped]:

@@ -44,18 +44,18 @@ SWEEP = np.dtype(
         ("ration_spent_until", "<i8"),
         ("trickle_spent_until", "<i8"),
         ("quiet_until", "<i8"),  # the end of loaded history
-        # Guests have no ledger. These spans keep a file that is sent again from adding to the takings again.
+        # Guests have no ledger. These spans keep a file that is loaded again from adding to the takings again.
         ("guests_loaded_before", "<i8"),
         ("guests_loaded", "<i8"),
         ("first_live_guest", "<i8"),
-        ("last_live_guest", "<i8"),
+        ("last_live_guest", "<i8"),  # only from format 1, which kept no record of the guests a week before it
         ("guests_seen", "<i8"),
     ]
 )
 BLANK_SWEEP = {"next": NEVER, "visiting": NONE, "first_live_guest": NEVER} | dict.fromkeys(
     ("quiet_until", "guests_loaded_before", "guests_loaded", "last_live_guest"), NO_TIME
 )
-GUEST_ORDER = np.dtype([("identity", "<i8")])  # a ring of the latest, so that one that is delivered again counts once
+GUEST_ORDER = np.dtype([("identity", "<i8")])  # a ring of the latest, so that an update counts once if its day moves
 GUEST_ORDERS = 1_024
 
 # What the loop tells the processor, which words the alerts.
@@ -120,8 +120,8 @@ def run(
 @subkernel
 def _is_new_guest(watchlist: Watchlist, postings: Postings, row: int, clock: int) -> bool:
     sweep, time, identity = watchlist.sweep[0], postings.time[row], postings.identity[row]
-    reached = min(time, max(clock + DAY, sweep["quiet_until"]))  # a stray year must not close the span
     if postings.history[row]:
+        reached = min(time, max(clock + DAY, sweep["quiet_until"]))  # a stray year must not close the span
         sweep["guests_loaded"] = max(sweep["guests_loaded"], reached)
         return bool(sweep["guests_loaded_before"] < time < sweep["first_live_guest"])
     if time <= max(sweep["guests_loaded"], sweep["last_live_guest"] - FRESH_MS):
@@ -136,7 +136,6 @@ def _is_new_guest(watchlist: Watchlist, postings: Postings, row: int, clock: int
         watchlist.guests[at], watchlist.guests_dirty[at] = identity, True
         sweep["guests_seen"] += 1
     sweep["first_live_guest"] = min(sweep["first_live_guest"], time)
-    sweep["last_live_guest"] = max(sweep["last_live_guest"], reached)
     return True
 
 

@@ -10,6 +10,7 @@ from ebbwatch.engine.orders import loop
 from ebbwatch.engine.orders.alerts import Wording
 from ebbwatch.engine.orders.books import Books, blanked
 from ebbwatch.engine.orders.erasures import Erasures
+from ebbwatch.engine.orders.guests import forget_old_guests, repeated_guests
 from ebbwatch.engine.orders.view import ScoresView
 from ebbwatch.engine.processor import Effects, Outcome, Processor, Setup
 from ebbwatch.errors import EbbwatchError
@@ -122,6 +123,7 @@ class OrdersProcessor(Processor[Orders]):
     def _process(self, events: Orders, clock: Ints) -> Effects:
         hashes = events.entity.fingerprints()
         postings, lacking = self.books.post(events, hashes)
+        postings.amount[repeated_guests(self.state, postings, clock)] = 0
         results = np.empty(len(events), np.uint8)
         effects = Effects(self._run(events, postings, hashes, clock, results), _OUTCOMES[results])
         if (refused := lacking | (results == TOO_OLD)).any():
@@ -153,6 +155,8 @@ class OrdersProcessor(Processor[Orders]):
             return reached
 
         self.books.work(step, len(clocks))
+        if len(clocks):
+            forget_old_guests(self.state, int(clocks[-1]))
         return alerts
 
     def _reserve(self) -> None:

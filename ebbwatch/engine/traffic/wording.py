@@ -20,6 +20,7 @@ KINDS = {INCIDENT: "traffic.incident", ANOMALY: "traffic.anomaly", FAULT: "traff
 _NAMES = {INCIDENT: "incident", ANOMALY: "anomaly", FAULT: "fault"}
 _UNITS = ("", " km/h", "%", "", " s")
 _REASONS = 3
+_MAX_SEPARATE_FAULTS = 3  # more sensors than this that stop together have a common cause
 
 Told = tuple[str, dict[str, Any]]  # a summary and its evidence
 
@@ -41,6 +42,14 @@ def duration(span_ms: float) -> str:
         minutes = max(round(span_ms / MINUTE), 1)
         return f"{minutes} minute{'s' * (minutes > 1)}"
     return f"{span_ms / HOUR:.0f} hours" if span_ms < 48 * HOUR else f"{span_ms / HOUR / 24:.0f} days"
+
+
+def is_outage(stopped: int, present: int) -> bool:
+    return stopped > _MAX_SEPARATE_FAULTS or 2 * stopped > present
+
+
+def outage(stopped: int, present: int, span_ms: int) -> str:
+    return f"{stopped:,} of {present:,} traffic sensors have sent nothing for {duration(span_ms)}."
 
 
 def silence(place: str, last_ms: int, time_ms: int) -> Told:

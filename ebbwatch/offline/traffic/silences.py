@@ -9,13 +9,12 @@ import numpy as np
 import polars as pl
 
 from ebbwatch.engine.replay import closing_time
-from ebbwatch.engine.traffic.wording import duration, silence
+from ebbwatch.engine.traffic.wording import is_outage, outage, silence
 from ebbwatch.events.alerts import Alert
 from ebbwatch.events.times import HOUR, NEVER, to_datetime
 from ebbwatch.offline.traffic.recording import Recorder
 
 FEED = "traffic"
-MAX_SEPARATE_FAULTS = 3  # more sensors than this that stop together have a common cause
 LONE_SERIES_GAP_MS = 6 * HOUR  # one series has no other to bear out a short gap
 
 
@@ -38,10 +37,10 @@ def feed_alerts(recorders: list[Recorder], frame: pl.DataFrame) -> list[Alert]:
     alerts = []
     for group in _together(silences):
         present = int(np.searchsorted(firsts, group[0].noticed) - np.searchsorted(lasts, group[0].last))
-        if len(group) > MAX_SEPARATE_FAULTS or 2 * len(group) > present:
+        if is_outage(len(group), present):
             last, back = max(one.last for one in group), sorted(one.back for one in group)[len(group) // 2]
             noticed = max(one.noticed for one in group if one.last == last)
-            summary = f"{len(group):,} of {present:,} traffic sensors have sent nothing for {duration(noticed - last)}."
+            summary = outage(len(group), present, noticed - last)
             evidence = {"sensors": len(group), "last_reading": to_datetime(last).isoformat()}
             alerts += _life("feed.silent", FEED, Silence(last, noticed, back, ""), summary, evidence)
         else:

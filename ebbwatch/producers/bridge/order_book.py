@@ -9,6 +9,7 @@ from zlib import crc32
 
 import msgspec
 
+from ebbwatch.events.decoding import ORDERS
 from ebbwatch.events.ids import clean_id
 from ebbwatch.producers.bridge.messages import Change, Source, UntranslatableError, first, number
 from ebbwatch.state.store import Store
@@ -56,7 +57,6 @@ class OrderBook:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._unsaved: Entries = defaultdict(dict)
-        self._of_guests: set[str] = set()
         self._fetched: dict[str, bytes | None] = {}
         self._day = _today()
 
@@ -89,9 +89,8 @@ class OrderBook:
         if change.kind == "withdrawal":
             return [fields]
         if change.kind == "purchase":
-            # The ledger counts a customer's repeats once, but it keeps no guest's orders.
-            if not customer and self._get(f"order:{name}", _Order):
-                return []
+            if not customer and (known := self._get(f"order:{name}", _Order)):
+                fields = _timed_as_first(fields, known.timestamp)
             self._put(f"order:{name}", self._order(customer, fields))
             return [fields]
         order = self._get(f"order:{name}", _Order) if name else None
@@ -110,13 +109,10 @@ class OrderBook:
             self._put(f"after:{name}", after)
         return events
 
-    def take_unsaved(self) -> tuple[Entries, Entries]:
-        """Customers' entries and guests', for `Store.put_across`. Save both before the next `fetch`."""
-        customers, guests = self._unsaved, defaultdict[str, dict[str, str]](dict)
-        for key in self._of_guests:
-            guests[_table(key)][key] = customers[_table(key)].pop(key)
-        self._unsaved, self._of_guests, self._fetched, self._day = defaultdict(dict), set(), {}, _today()
-        return customers, guests
+    def take_unsaved(self) -> Entries:
+        """For `Store.put_across`. Save them before the next `fetch`."""
+        unsaved, self._unsaved, self._fetched, self._day = self._unsaved, defaultdict(dict), {}, _today()
+        return unsaved
 
     def _order(self, customer: str, fields: Fields) -> _Order:
         return _Order(
@@ -130,8 +126,6 @@ class OrderBook:
 
     def _put(self, key: str, entry: _Order | _Aftermath) -> None:
         self._unsaved[_table(key)][key] = _encode(entry).decode()
-        if not entry.customer_id:
-            self._of_guests.add(key)
 
     def _get(self, key: str, kind: type[Any]) -> Any:
         entry = self._unsaved.get(_table(key), {}).get(key) or self._fetched[key]
@@ -161,8 +155,8 @@ def _forget(store: Store, unwanted: Callable[[int, str], bool]) -> None:
 def _refund(order: _Order, after: _Aftermath, fields: Fields) -> list[Fields]:
     """With no amount, it is of the whole order."""
     amount = -abs(number(first(fields.get("amount"), order.amount), "refund's amount"))
-    if not order.customer_id and clean_id(fields["refund_id"]) in after.refunds:
-        return []
+    if not order.customer_id:
+        fields = _timed_as_first(fields, after.refunds.get(clean_id(fields["refund_id"])))
     after.refunds[clean_id(fields["refund_id"])] = fields.get("timestamp")
     refund = fields | _owner(order) | {"amount": amount, "currency": first(fields.get("currency"), order.currency)}
     return [refund if after.cancelled_at is None else refund | {"amount": 0, "updated_at": after.cancelled_at}]
@@ -174,6 +168,14 @@ def _cancel(order: _Order, after: _Aftermath, fields: Fields) -> list[Fields]:
     void = _owner(order) | {"amount": 0, "currency": order.currency, "updated_at": after.cancelled_at}
     refunds = [void | {"refund_id": refund_id, "timestamp": when} for refund_id, when in after.refunds.items()]
     return [void | {"timestamp": order.timestamp}, *refunds]
+
+
+def _timed_as_first(fields: Fields, timestamp: Any) -> Fields:
+    """A guest's repeat is known by its id and day, so it keeps its first copy's time, unless that one was no time."""
+    if timestamp is None or timestamp == fields.get("timestamp"):
+        return fields
+    is_time = not ORDERS.decode([_encode({"timestamp": timestamp, "amount": 0})]).rejected
+    return fields | {"timestamp": timestamp} if is_time else fields
 
 
 def _owner(order: _Order) -> Fields:
