@@ -43,8 +43,7 @@ def events(store):
             for change in changes:
                 made = book.events(change)
                 found += ["waiting"] if made is None else made
-            for entries in book.take_unsaved():
-                store.put_across(entries)
+            store.put_across(book.take_unsaved())
         return found
 
     return translate

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from ebbwatch.engine.replay import closing_time
-from ebbwatch.engine.traffic.wording import is_outage, outage, silence
+from ebbwatch.engine.traffic.wording import duration, is_outage, outage, silence
 from ebbwatch.events.alerts import Alert
 from ebbwatch.events.times import HOUR, NEVER, to_datetime
 from ebbwatch.offline.traffic.recording import Recorder
