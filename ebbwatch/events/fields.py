@@ -1,6 +1,7 @@
 """Decoded values to columns. Python pays for each value that it touches, so they cross over as MessagePack."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any, NamedTuple, Self
 
 import msgspec
@@ -26,8 +27,8 @@ class Packed(NamedTuple):
         """Each row has under 16 values: None, booleans, numbers, text and datetimes."""
         try:
             data = _encode(rows)
-        except OverflowError:  # an id of over 64 bits
-            data = _encode([[str(value) if type(value) is int else value for value in row] for row in rows])
+        except OverflowError:  # an id of over 64 bits, or a time whose offset takes it past the years 1 to 9999
+            data = _encode([[str(each) if type(each) in (int, datetime) else each for each in row] for row in rows])
         return cls(len(rows), data[1 if len(rows) < 16 else 3 if len(rows) < 1 << 16 else 5 :])
 
 

@@ -64,6 +64,9 @@ def test_readings_are_keyed_by_road_where_there_is_a_map():
         (order(type="gift"), "type"),
         (order(timestamp="yesterday"), "timestamp"),
         (order(timestamp=1e18), "between 1971 and 2199"),
+        (order(timestamp="0001-01-01T00:00:00+01:00"), "between 1971 and 2199"),
+        (order(updated_at="9999-12-31T23:59:59-05:00"), "between 1971 and 2199"),
+        (order(timestamp="0001-01-01T00:00:00"), "between 1971 and 2199"),
         (order(timestamp="1970-01-20T18:52:33Z"), "between 1971 and 2199"),
         (order(customer_id="c" * 257), "over 256 bytes"),
         (order(note="x" * 70_000), "over 65,536 bytes"),
@@ -134,7 +137,7 @@ IDS = st.one_of(
     st.sampled_from(NO_ID),
 )
 EAST = timezone(timedelta(hours=5, minutes=30))
-MOMENTS = st.datetimes(datetime(1900, 1, 1), datetime(3000, 1, 1), timezones=st.sampled_from([None, UTC, EAST]))
+MOMENTS = st.datetimes(timezones=st.sampled_from([None, UTC, EAST])) | st.just(datetime.min.replace(tzinfo=EAST))
 
 
 @seeded
