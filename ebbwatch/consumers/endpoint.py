@@ -35,6 +35,8 @@ def serving_metrics(address: str | None, workers: Sequence[Worker]) -> Iterator[
         try:
             yield url
         finally:
+            with suppress(OSError):
+                server.socket.shutdown(socket.SHUT_RDWR)  # wakes its thread
             server.shutdown()
 
 

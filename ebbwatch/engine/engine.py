@@ -19,7 +19,7 @@ from ebbwatch.state.store import Commit, Shard, Store
 REFRESH_SECONDS = 0.8
 BUSY_REFRESH_SECONDS = 0.9  # in a step with events, so that views are mostly refreshed between bursts
 REFRESH_BUDGET_SECONDS = 0.01  # in one step, so that views never hold up an alert
-SETTLING_BUDGET_SECONDS = 0.25
+SETTLING_BUDGET_SECONDS = 0.8
 SMALL_BATCH = 500
 
 

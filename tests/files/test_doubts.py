@@ -64,11 +64,17 @@ def priced(count):
     return "\n".join(["timestamp,customer_id,amount", *rows])
 
 
-@pytest.mark.parametrize("lost", range(1, 7))
+@pytest.mark.parametrize("lost", range(1, 6))
 def test_a_last_cell_that_is_plainly_unfinished_is_set_aside(saved, lost):
     loaded = read_orders(saved(priced(60)[:-lost]))
     assert len(loaded.frame) == 59
     assert [(reject.line, "cut short" in reject.reason) for reject in loaded.rejects] == [(61, True)]
+
+
+def test_an_empty_last_cell_is_whole(saved):
+    rows = [f"2024-03-01 10:{minute:02}:00,A,7,61.5" for minute in range(60)]
+    loaded = read_readings(saved("\n".join(["timestamp,sensor_id,flow,speed", *rows, "2024-03-01 11:00:00,A,0,"])))
+    assert (len(loaded.frame), loaded.rejects) == (61, [])
 
 
 def test_a_last_cell_that_may_be_unfinished_is_named(saved, said):

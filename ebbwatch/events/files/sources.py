@@ -1,11 +1,9 @@
 """Paths, standard input and archives, as named bytes."""
 
 import bz2
-import ctypes
 import gzip
 import io
 import lzma
-import mmap
 import os
 import sys
 import zipfile
@@ -17,7 +15,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import polars as pl
 
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.files.chunks import MANY_BYTES, in_threads, shares
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -73,31 +70,8 @@ def _read_path(path: Path) -> bytes:
     with path.open("rb") as file:
         if not path.is_file():  # a pipe, whose size is unknown
             return _read_all(file, str(path), MAX_BYTES)
-        size = path.stat().st_size
-        _check_size(str(path), size, MAX_BYTES)
-        return _read_in_threads(path, size) if size > MANY_BYTES else file.read()
-
-
-def _read_in_threads(path: Path, size: int) -> bytes:
-    """Most of the time goes on touching fresh memory, which cores can share."""
-    content = io.BytesIO(bytes(size))  # the one way to fill bytes in place
-    _ask_for_huge_pages(content.getbuffer())
-
-    def fill(share: slice) -> None:
-        with path.open("rb") as file, content.getbuffer()[share] as part:
-            file.seek(share.start)
-            if file.readinto(part) < len(part):
-                raise damaged(str(path))
-
-    in_threads(fill, shares(size))
-    return content.getvalue()
-
-
-def _ask_for_huge_pages(memory: memoryview) -> None:
-    """As NumPy does for its arrays. They halve the cost of touching memory."""
-    if sys.platform == "linux":
-        start = ctypes.addressof(ctypes.c_char.from_buffer(memory)) & -mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(len(memory)), mmap.MADV_HUGEPAGE)
+        _check_size(str(path), path.stat().st_size, MAX_BYTES)
+        return file.read()
 
 
 def _read_all(file: Any, name: str, limit: int) -> bytes:

@@ -1,6 +1,7 @@
 """Money is whole minor units of one currency."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -40,7 +41,7 @@ class Money:
             raise EbbwatchError("Rates need a currency to convert into. Add --currency, such as --currency EUR.")
         return cls(currency, {code.upper(): rate for code, rate in site.rates.items()})
 
-    @property
+    @cached_property
     def digits(self) -> int:
         return _DIGITS_OF.get(self.currency, 2)
 

@@ -8,7 +8,7 @@ from ebbwatch.events.files.loaded import Reject
 
 log = logging.getLogger(__name__)
 
-CUT_SHORT = "The file is cut short in this row. Download or export it again."
+CUT_SHORT = "The file looks cut short in this row. Export it again or, if the row is whole, end it with a line break."
 TELLING_ROWS = 50  # so many cells of one shape were written by a program, which would have finished the last
 
 _TAIL_BYTES = 2**17
@@ -21,7 +21,7 @@ def check_ending(sheet: Sheet, text: bytes, separator: str) -> None:
     lines = text[-_TAIL_BYTES:].decode(errors="ignore").split("\n")[1:][-len(sheet.frame) :] or [""]
     *above, last = (line.rpartition(separator)[2].strip() for line in lines)
     origin = f"{sheet.place} {sheet.lines[-1]}"
-    if len(above) >= TELLING_ROWS and _is_unfinished(last, above):
+    if last and len(above) >= TELLING_ROWS and _is_unfinished(last, above):
         sheet.broken.append(Reject(origin, CUT_SHORT, lines[-1]))
         sheet.frame, sheet.lines = sheet.frame[:-1], sheet.lines[:-1]
     elif last not in above and len(last) < max(map(len, above), default=0):
