@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import msgspec
 
+from ebbwatch.consumers.delivery.refused import erase_refused
 from ebbwatch.consumers.inbox_source import AlreadyRunningError
 from ebbwatch.consumers.worker import Worker
 from ebbwatch.engine.processor import Setup
@@ -34,6 +35,7 @@ def submit(
         if control.action == ERASE:
             control = msgspec.structs.replace(control, details={"key": Catalogue(store).secret()})
             forget_customer(store, control.entity)
+            erase_refused(store, stream, control.entity)
         with open_publisher(settings, stream) as publisher:
             publisher.send_control(control, partitions)
             ends = publisher.flush()

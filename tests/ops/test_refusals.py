@@ -1,13 +1,20 @@
 """An alert that a receiver will not take holds up no other, and is neither lost nor hidden."""
 
+import time
+from types import SimpleNamespace
+
 import pytest
 
 from ebbwatch.consumers.commands import submit
 from ebbwatch.consumers.delivery import refused
+from ebbwatch.consumers.delivery.posting import RefusedError
 from ebbwatch.engine.processor import Effects
+from ebbwatch.events.alerts import Alert
 from ebbwatch.events.schemas import ERASE, Control
+from ebbwatch.state import open_store
+from ebbwatch.state.store import Shard
 from tests.ops.support import SECRET, Scripted, changed, metric, raise_alert, running
-from tests.support import drain, until
+from tests.support import NOON, drain, until
 
 pytestmark = pytest.mark.usefixtures("scripted", "quick_retries")
 
@@ -92,6 +99,36 @@ def test_one_refused_reminder_does_not_let_the_others_expire(embedded_settings, 
         until(lambda: len(receiver.accepted) >= 3)
     assert {entry["labels"]["entity"] for batch in receiver.accepted for entry in batch} == {"s1"}
     assert listed(settings) == [("odd", "open")]
+
+
+def test_an_erasure_reaches_a_route_that_is_no_longer_set_up(embedded_settings, receiver, listed, monkeypatch):
+    settings, receiver.status = hooked(embedded_settings, receiver), 500
+    raise_alert(settings, "erased")
+    drain(settings)
+    assert listed(settings) == [("erased", "open")]
+    monkeypatch.setattr(Scripted, "control", lambda *_: Effects())
+    assert submit(embedded_settings, "orders", Control(ERASE, "erased"), [0])
+    assert listed(settings) == []
+
+
+def test_a_receiver_that_refuses_everything_is_asked_less_and_less(embedded_settings, monkeypatch):
+    store = open_store(embedded_settings)
+    now, posts, shard = [0.0], [], Shard("orders", 0)
+    monkeypatch.setattr(refused, "time", SimpleNamespace(monotonic=lambda: now[0], time=time.time))
+    monkeypatch.setattr(refused, "back_off_s", lambda failures: min(0.5 * 2**failures, 60))
+
+    def refuse(_, alert):
+        posts.append(now[0])
+        raise RefusedError("it answered 500.")
+
+    words = {"time_ms": NOON, "started_ms": NOON, "severity": "info", "score": 1, "summary": "", "evidence": {}}
+    former, siding = (refused.Siding(store, "webhook", refuse) for _ in range(2))
+    for number in range(100):
+        former.add(shard, number, Alert.of("customer.churn_risk", "open", f"c{number}", **words))
+    siding.recall({shard})
+    for now[0] in range(600):
+        siding.retry({shard})
+    assert (posts.count(0), sum(at >= 300 for at in posts)) == (refused.FIRST_PASS, 5)
 
 
 def test_only_a_discard_or_an_erasure_gives_an_alert_up(embedded_settings, receiver, listed, cli, monkeypatch):

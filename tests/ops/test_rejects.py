@@ -1,11 +1,14 @@
 """A reject is dealt with once, however often a worker meets it."""
 
 import json
+from contextlib import closing
 
+import msgspec
 import redis
 
-from ebbwatch.consumers.rejects import discard_rejects, read_rejects, replay_rejects
+from ebbwatch.consumers.rejects import discard_rejects, open_rejects, read_rejects, replay_rejects
 from ebbwatch.engine.processor import Setup
+from ebbwatch.events.alerts import Reject
 from ebbwatch.state import open_store, queries
 from ebbwatch.state.sqlite_store import SqliteStore
 from tests.ops.support import changed, counts, expire, topic
@@ -66,3 +69,13 @@ def test_a_reject_that_a_crash_files_twice_is_replayed_once(embedded_settings, m
     assert (replay_rejects(embedded_settings), orders_by_customer(embedded_settings)) == ((0, 0), {"stray": 1})
     with open_store(embedded_settings) as store:
         assert store.keys("rejects") == []
+
+
+def test_a_bridges_message_that_was_discarded_is_listed_again_only_for_another_fault(live_settings):
+    def listed_after(reason):
+        with open_store(live_settings) as store, closing(open_rejects(live_settings, store)) as rejects:
+            rejects.add({"app[0]@0": msgspec.json.encode(Reject("bridge", reason, "app[0]@0", "{}"))})
+            rejects.remove(found := rejects.read())
+        return [reject.reason for reject in found.values()]
+
+    assert list(map(listed_after, ["No amount.", "No amount.", "No time."])) == [["No amount."], [], ["No time."]]

@@ -79,7 +79,7 @@ def test_a_batch_keeps_the_order_of_each_orders_changes(live_settings, messages_
     in_order = sorted(sent, key=lambda event: event["origin"])
     assert [(event["customer_id"], event["amount"]) for event in in_order] == [
         *[("ann", 5), ("ann", -1), ("bo", 5), ("bo", -2)],
-        *[(None, 5)] * 2,
+        (None, 5),
     ]
 
 

@@ -43,7 +43,8 @@ def events(store):
             for change in changes:
                 made = book.events(change)
                 found += ["waiting"] if made is None else made
-            store.put_across(book.take_unsaved())
+            for entries in book.take_unsaved():
+                store.put_across(entries)
         return found
 
     return translate
@@ -134,11 +135,22 @@ def test_shopify(events):
         REFUND,
         REFUND | {"transactions": []},
         guest,
+        guest,
         ORDER | {"refunds": [REFUND]},
     ]
     purchase, refund = (7, 2**60, None, 45), ("7", 2**60, 3, -4)
     assert brief(events(Shopify({}), *messages)) == [purchase, refund, (None, 2, None, 45), purchase, refund]
     assert brief(events(Shopify({}), ORDER | {"id": 5, "cancelled_at": NOON})) == [("7", 5, None, 0)]
+
+
+def test_an_order_that_loses_its_customer_is_no_new_guests_order(events):
+    made = events(Shopify({}), ORDER, ORDER | {"customer": None}, REFUND)
+    assert brief(made) == [(7, 2**60, None, 45), ("7", 2**60, 3, -4)]
+
+
+def test_a_refund_id_of_null_makes_no_refund(events):
+    sale = {"ts": NOON, "customer_id": "ann", "order_id": 1, "total": 5, "refund_id": "null"}
+    assert [event["amount"] for event in events(Mapped({}, None), sale)] == [5]
 
 
 def test_shopify_under_the_ids_of_its_export(events):

@@ -13,6 +13,7 @@ from ebbwatch.events.alerts import Alert
 from ebbwatch.producers.kafka import topic_partitions
 from ebbwatch.producers.publisher import BY_KEY, KafkaPublisher
 from ebbwatch.settings import Settings
+from ebbwatch.state.erased import note_erased
 from ebbwatch.state.head import ALERTS_LANE, ARCHIVE_LANE, Letter
 from ebbwatch.state.store import Letters, Shard, Store
 
@@ -63,7 +64,7 @@ class Archive(_AllAtOnce):
     pause_s = 0.1
 
     def __init__(self, settings: Settings, store: Store, stream: str) -> None:
-        self._settings = settings
+        self._settings, self._store = settings, store
         self._scores: KafkaPublisher | None = None
         self._opened = ExitStack()
         self._rejects = self._opened.enter_context(closing(open_rejects(settings, store)))
@@ -84,6 +85,8 @@ class Archive(_AllAtOnce):
         self._rejects.add(rejects)
         if erased:
             self._rejects.erase(erased)
+            for customer in erased:  # a store that was lost learns of them again here
+                note_erased(self._store, customer)
             # The topic may hold scores from a time when it was switched on.
             if self._settings.kafka and (self._scores or topic_partitions(self._settings, "scores")):
                 self._send_scores(list(erased), [None] * len(erased))

@@ -21,6 +21,7 @@ TABLE = "refused"
 IN_ORDER_SECONDS = 10  # an alert's later messages wait this long behind a refused one
 RETRIES_A_ROUND = 50
 RETRIES_IN_A_DRAIN = 3
+FIRST_PASS = 20  # a new owner goes through them all at once, unless so many in a row are refused
 REST_RATIO = 4  # so that alerts that time out take a fifth of the route's time at most
 
 log = logging.getLogger(__name__)
@@ -56,6 +57,13 @@ def discard_refused(store: Store, destination: str | None = None, alert_id: str 
     return len({(row.destination, row.alert.id) for row in rows})
 
 
+def erase_refused(store: Store, stream: str, entity: str) -> None:
+    """On every route, whether it is down or no longer set up."""
+    for row in read_refused(store):
+        if (row.shard.stream, row.alert.entity) == (stream, entity):
+            store.delete(TABLE, row.key)
+
+
 @dataclass
 class _Held:
     shard: Shard
@@ -71,8 +79,8 @@ class Siding:
     def __init__(self, store: Store, lane: str, tell: Callable[[Shard, Alert], None]) -> None:
         self._store, self._lane, self._tell = store, lane, tell
         self._held: dict[str, _Held] = {}  # by alert id, oldest first
-        self._retries_in_vain = 0
-        self._rest_until = 0.0
+        self._retries_in_vain = self._first_tries_in_vain = 0  # in a row
+        self._rest_until = self._least_rest_s = 0.0
 
     def __len__(self) -> int:
         return len(self._held)
@@ -105,6 +113,7 @@ class Siding:
         self._store.put(TABLE, row.key, msgspec.json.encode(row))
         held = self._held.setdefault(alert.id, _Held(shard, alert.entity, tries=1))
         held.due_at, self._retries_in_vain = time.monotonic() + back_off_s(0), 0
+        self._rest_until = min(self._rest_until, held.due_at + self._least_rest_s)
         if row.key not in held.keys:
             held.keys.append(row.key)
         if error:
@@ -133,13 +142,21 @@ class Siding:
             error = self._offer(held)
             if not error:
                 del self._held[alert_id]
+                self._retries_in_vain = self._first_tries_in_vain = 0
                 continue
             ended_at = time.monotonic()
             held.due_at, held.tries = ended_at + back_off_s(held.tries), held.tries + 1
-            if held.tries > 1 or isinstance(error, UnansweredError):  # a new owner goes through them all at once
-                self._retries_in_vain += 1
-                self._rest_until = ended_at + max(back_off_s(0), REST_RATIO * (ended_at - began_at))
-                return
+            self._first_tries_in_vain += held.tries == 1
+            if self._first_tries_in_vain >= FIRST_PASS:
+                self._first_tries_in_vain = 0
+                for other in self._held.values():
+                    other.tries = other.tries or 2  # behind any that is newly refused
+            elif held.tries == 1 and not isinstance(error, UnansweredError):
+                continue
+            self._least_rest_s = REST_RATIO * (ended_at - began_at)
+            self._rest_until = ended_at + max(back_off_s(self._retries_in_vain), self._least_rest_s)
+            self._retries_in_vain += 1
+            return
 
     def _offer(self, held: _Held) -> DeliveryError | None:
         """An alert's messages in order. Returns the last refusal, if any is left."""

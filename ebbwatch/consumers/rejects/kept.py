@@ -46,7 +46,10 @@ def checksum(payload: bytes) -> str:
 
 
 def checksum_of(reject: Reject) -> str:
-    return reject.payload if reject.stream == RECEIPT else checksum(reject.payload.encode())
+    """A bridge that reads its topic again with other options may find another fault, which is news."""
+    if reject.stream == RECEIPT:
+        return reject.payload
+    return checksum((reject.payload + (reject.reason if reject.stream == "bridge" else "")).encode())
 
 
 def decoded(bodies: Mapping[str, bytes]) -> dict[str, Reject]:

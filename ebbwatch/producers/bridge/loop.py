@@ -19,7 +19,7 @@ from ebbwatch.events.times import DAY, SECOND
 from ebbwatch.producers.bridge.debezium import Debezium
 from ebbwatch.producers.bridge.mapped import FIELDS, Mapped
 from ebbwatch.producers.bridge.messages import Change, Source, Translator, UntranslatableError
-from ebbwatch.producers.bridge.order_book import WAITING, OrderBook, Waiting, forget_old_orders
+from ebbwatch.producers.bridge.order_book import WAITING, Entries, OrderBook, Waiting, forget_old_orders
 from ebbwatch.producers.bridge.outlets import Outlets
 from ebbwatch.producers.bridge.segment import Segment
 from ebbwatch.producers.bridge.shopify import Shopify
@@ -38,7 +38,8 @@ log = logging.getLogger(__name__)
 class _UnderWay(NamedTuple):
     """A batch that Kafka and the store are taking in while the next is read."""
 
-    saved: Future[None]
+    customers_saved: Future[None]
+    guests: Entries
     place: list[TopicPartition]
 
 
@@ -182,13 +183,16 @@ class Bridge:
 
     def _hand_over(self, place: list[TopicPartition]) -> None:
         self._outlets.publish_rejects()
-        self._under_way = _UnderWay(self._saver.submit(self._store.put_across, self._book.take_unsaved()), place)
+        customers, guests = self._book.take_unsaved()
+        self._under_way = _UnderWay(self._saver.submit(self._store.put_across, customers), guests, place)
 
     def _finish(self) -> None:
+        """Guests enter the book only once their events are durable, as one that is in it is not sent again."""
         batch, self._under_way = self._under_way, None
         if batch:
             self._outlets.flush()
-            batch.saved.result()
+            batch.customers_saved.result()
+            self._store.put_across(batch.guests)
             self._topic.commit(batch.place)
 
     def _doubt_guests(self, count: int) -> None:

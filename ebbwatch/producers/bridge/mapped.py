@@ -94,7 +94,7 @@ class Mapped(Translator):
 def is_refund(fields: dict[str, Any]) -> bool:
     if "type" in fields and isinstance(fields["type"], str) and _keyword(fields["type"]) in REFUNDS:
         return True
-    if "refund_id" in fields and fields["refund_id"] not in (None, ""):
+    if "refund_id" in fields and as_id(fields["refund_id"]) not in (None, ""):
         return True
     return (amount := fields.get("amount")) is not None and number(amount, "amount") < 0
 
@@ -112,7 +112,7 @@ def _order(fields: dict[str, Any], origin: str, arrived_ms: int, key: Any) -> li
         return []
     if refund:
         content = origin if order_id is None else f"{fields.get('timestamp')}:{fields.get('amount')}"
-        return [Change("refund", fields | {"refund_id": first(fields.get("refund_id"), key, content)})]
+        return [Change("refund", fields | {"refund_id": first(as_id(fields.get("refund_id")), key, content)})]
     if order_id is None:
         fields["order_id"] = first(key, origin)
     if status in _CANCELLED:

@@ -19,6 +19,7 @@ KEPT_DAYS = 400
 PARTS = 32  # so that a scan holds only a part in memory
 TABLES = [f"bridge-orders-{part}" for part in range(PARTS)]
 
+_SOUND_ORDER = {"timestamp": "2000-01-01T00:00:00Z", "amount": 0}
 _LOOKED_UP = {"purchase": ["order"], "refund": ["order", "after"], "cancellation": ["order", "after"]}
 
 Fields = dict[str, Any]
@@ -57,6 +58,7 @@ class OrderBook:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._unsaved: Entries = defaultdict(dict)
+        self._of_guests: set[str] = set()
         self._fetched: dict[str, bytes | None] = {}
         self._day = _today()
 
@@ -89,8 +91,10 @@ class OrderBook:
         if change.kind == "withdrawal":
             return [fields]
         if change.kind == "purchase":
-            if not customer and (known := self._get(f"order:{name}", _Order)):
-                fields = _timed_as_first(fields, known.timestamp)
+            # The ledger counts a customer's repeats once. It would miss a guest's whose time or owner has changed.
+            known = None if customer else self._get(f"order:{name}", _Order)
+            if known and not _corrects(fields, timestamp=known.timestamp, amount=known.amount, currency=known.currency):
+                return []
             self._put(f"order:{name}", self._order(customer, fields))
             return [fields]
         order = self._get(f"order:{name}", _Order) if name else None
@@ -109,10 +113,13 @@ class OrderBook:
             self._put(f"after:{name}", after)
         return events
 
-    def take_unsaved(self) -> Entries:
-        """For `Store.put_across`. Save them before the next `fetch`."""
-        unsaved, self._unsaved, self._fetched, self._day = self._unsaved, defaultdict(dict), {}, _today()
-        return unsaved
+    def take_unsaved(self) -> tuple[Entries, Entries]:
+        """Customers' entries and guests', for `Store.put_across`. Save both before the next `fetch`."""
+        customers, guests = self._unsaved, defaultdict[str, dict[str, str]](dict)
+        for key in self._of_guests:
+            guests[_table(key)][key] = customers[_table(key)].pop(key)
+        self._unsaved, self._of_guests, self._fetched, self._day = defaultdict(dict), set(), {}, _today()
+        return customers, guests
 
     def _order(self, customer: str, fields: Fields) -> _Order:
         return _Order(
@@ -126,6 +133,8 @@ class OrderBook:
 
     def _put(self, key: str, entry: _Order | _Aftermath) -> None:
         self._unsaved[_table(key)][key] = _encode(entry).decode()
+        if not entry.customer_id:
+            self._of_guests.add(key)
 
     def _get(self, key: str, kind: type[Any]) -> Any:
         entry = self._unsaved.get(_table(key), {}).get(key) or self._fetched[key]
@@ -155,9 +164,10 @@ def _forget(store: Store, unwanted: Callable[[int, str], bool]) -> None:
 def _refund(order: _Order, after: _Aftermath, fields: Fields) -> list[Fields]:
     """With no amount, it is of the whole order."""
     amount = -abs(number(first(fields.get("amount"), order.amount), "refund's amount"))
-    if not order.customer_id:
-        fields = _timed_as_first(fields, after.refunds.get(clean_id(fields["refund_id"])))
-    after.refunds[clean_id(fields["refund_id"])] = fields.get("timestamp")
+    name = clean_id(fields["refund_id"])
+    if not order.customer_id and name in after.refunds and not _corrects(fields, timestamp=after.refunds[name]):
+        return []
+    after.refunds[name] = fields.get("timestamp")
     refund = fields | _owner(order) | {"amount": amount, "currency": first(fields.get("currency"), order.currency)}
     return [refund if after.cancelled_at is None else refund | {"amount": 0, "updated_at": after.cancelled_at}]
 
@@ -170,12 +180,10 @@ def _cancel(order: _Order, after: _Aftermath, fields: Fields) -> list[Fields]:
     return [void | {"timestamp": order.timestamp}, *refunds]
 
 
-def _timed_as_first(fields: Fields, timestamp: Any) -> Fields:
-    """A guest's repeat is known by its id and day, so it keeps its first copy's time, unless that one was no time."""
-    if timestamp is None or timestamp == fields.get("timestamp"):
-        return fields
-    is_time = not ORDERS.decode([_encode({"timestamp": timestamp, "amount": 0})]).rejected
-    return fields | {"timestamp": timestamp} if is_time else fields
+def _corrects(fields: Fields, **earlier: Any) -> bool:
+    """Whether an earlier copy differed and was rejected for it, so that this one is no repeat."""
+    differing = {name: value for name, value in earlier.items() if value is not None and value != fields.get(name)}
+    return bool(differing and ORDERS.decode([_encode(_SOUND_ORDER | differing)]).rejected)
 
 
 def _owner(order: _Order) -> Fields:

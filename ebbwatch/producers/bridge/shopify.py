@@ -5,7 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from ebbwatch.events.files.orders import WHOLE_REFUND
-from ebbwatch.producers.bridge.messages import Change, Translator, UntranslatableError, at_paths, first, number, objects
+from ebbwatch.producers.bridge.messages import (
+    Change,
+    Translator,
+    UntranslatableError,
+    as_id,
+    at_paths,
+    first,
+    number,
+    objects,
+)
 
 _NEVER_PAID = ("voided", "expired")
 _PAID_OUT = ("success", "pending", None)  # no webhook follows when a pending refund succeeds
@@ -36,7 +45,7 @@ class Shopify(Translator):
 
     def _order(self, order: dict[str, Any], origin: str, arrived_ms: int) -> list[Change]:
         get = order.get
-        order_id, customer = get("id") or first(get("id"), origin), get("customer")
+        order_id, customer = first(as_id(get("id")), origin), get("customer")
         fields = {
             "timestamp": get("processed_at") or get("created_at"),
             "customer_id": customer.get("id") if isinstance(customer, dict) else None,

@@ -12,7 +12,7 @@ from ebbwatch.producers.bridge.messages import Source
 from ebbwatch.producers.kafka import CONNECT_SECONDS, confluent_config, unreachable
 from ebbwatch.settings import Settings
 
-BATCH_MESSAGES = 20_000  # a crash repeats a batch, and consumers remember only the latest orders of guests
+BATCH_MESSAGES = 20_000  # a crash repeats a batch
 LINGER_SECONDS = 0.02
 SESSION_MS = 10_000  # how long a dead bridge keeps its partitions
 
