@@ -18,7 +18,7 @@ from ebbwatch.state.tables import State, Table
 ENTRY_BYTES = 256 << 10  # of one table in one entry: they are rearranged within the processor's cache
 SMALL_LOG_BYTES = 256 << 10
 MAX_ENTRIES = 2_000  # beside those that the state's size calls for
-SUPERSEDED_SHARE = 0.5  # rows that were written again since may add this much to a log
+SUPERSEDED_SHARE = 1.0  # rows that were written again since may add this much to a log
 _NUMBER = np.dtype("<u4")
 
 

@@ -34,7 +34,7 @@ class Table:
         """Make room for at least `size` rows. This replaces `rows` and `dirty`, so read them afterwards."""
         held = len(self.rows)
         if size > held:
-            rows = np.zeros(max(size, held + held // 4), self.rows.dtype)  # takes no memory until it is written
+            rows = np.zeros(max(size, held + held // 2), self.rows.dtype)  # takes no memory until it is written
             opaque(rows)[:held] = opaque(self.rows)
             if any(self.blank.tobytes()):
                 opaque(rows)[held:] = opaque(self.blank)

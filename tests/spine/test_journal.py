@@ -44,7 +44,7 @@ def test_the_log_stays_near_the_size_of_the_state(monkeypatch):
         count(source.state, [str(number) for number in range(500)])
         log = save(source, log)
         sizes.append(sum(map(len, log)))
-    assert max(sizes) < 2.5 * sizes[0]
+    assert max(sizes) < 3 * sizes[0]
     assert set(Journal(log).state.tables["t"].rows["count"][:500]) == {40}
 
 

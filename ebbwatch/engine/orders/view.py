@@ -91,7 +91,7 @@ class ScoresView:
             listed = np.flatnonzero(scores.value_at_risk > self._scorer.parameters.worth_listing)
             ranks[listed] = scores.value_at_risk[listed]
             reasons = np.full(len(ids), None, object)
-            reasons[listed] = self._scorer.reasons(profiles[listed], money, scores.churn_probability[listed])
+            reasons[listed] = self._scorer.reasons(profiles.take(listed), money, scores.churn_probability[listed])
             columns += [
                 _RFM_TEXTS[scores.r_score * 100 + scores.f_score * 10 + scores.m_score].tolist(),
                 _SEGMENT_NAMES[scores.segment].tolist(),
@@ -135,7 +135,7 @@ class ScoresView:
             customers, profiles = customers[known], profiles[known]
         if not self._scorer:
             return customers, profiles, None
-        scores = self._scorer.score(profiles, self._books.money)
+        scores = self._scorer.score(profiles, self._books.money, brief=True)
         tally["segment"][customers], tally["value_at_risk"][customers] = scores.segment, scores.value_at_risk
         values = scores.churn_probability, silent_days(profiles), profiles["recent_orders"][:, 1]
         for (name, bounds), value in zip(HISTOGRAMS.items(), values, strict=True):

@@ -95,11 +95,12 @@ class Scorer:
         """Expected net spend over the horizon, not discounted."""
         return self.learners.spend(self.parameters.clv_model, inputs, outlook.spend(self.parameters.clv_days))
 
-    def score(self, profiles: Rows, money: Money) -> Scores:
+    def score(self, profiles: Rows, money: Money, brief: bool = False) -> Scores:
+        """`brief` spares the cluster and the CLV's interval, which then mean nothing."""
         bought = profiles["orders"] > 0
         if bought.all():
-            return self._score_buyers(profiles, money)
-        buyers, columns = self._score_buyers(profiles[bought], money), []
+            return self._score_buyers(profiles, money, brief)
+        buyers, columns = self._score_buyers(profiles[bought], money, brief), []
         for field, blank in zip(fields(Scores), _NEVER_BOUGHT, strict=True):
             column: NDArray[Any] = np.full(len(profiles), blank)
             column[bought] = getattr(buyers, field.name)
@@ -108,24 +109,29 @@ class Scorer:
 
     def reasons(self, profiles: Rows, money: Money, churn: Floats) -> list[str]:
         bought = profiles["orders"] > 0
-        at_risk = churn[bought] >= self.parameters.usual_churn
-        found = iter(reasons(profiles[bought], money, self.arrays["reason_weights"], at_risk))
+        if bought.all():
+            return reasons(profiles, money, self.arrays["reason_weights"], churn >= self.parameters.usual_churn)
+        found = iter(self.reasons(profiles[bought], money, churn[bought]))
         return [next(found) if has_bought else NO_PURCHASE for has_bought in bought.tolist()]
 
-    def _score_buyers(self, profiles: Rows, money: Money) -> Scores:
+    def _score_buyers(self, profiles: Rows, money: Money, brief: bool) -> Scores:
         outlook, inputs = self.outlook(profiles, money)
         churn, spend = self.churn(outlook, inputs), self.spend(outlook, inputs)
-        knots, *ratios = self.arrays["interval"]
-        low, high = (np.interp(interval_position(spend, outlook), knots, ratio) for ratio in ratios)
         clv = spend * self._discount()
         values = segments.rfm_values(profiles, money.unit)
         rfm = segments.rfm_scores(values, self.arrays["rfm_cuts"])
+        if brief:
+            cluster = low = high = np.ones(len(profiles), np.int64)
+        else:
+            knots, *ratios = self.arrays["interval"]
+            low, high = (np.interp(interval_position(spend, outlook), knots, ratio) for ratio in ratios)
+            cluster = segments.nearest_clusters(values, self.arrays["centroids"], self.arrays["cluster_spread"])
         return Scores(
             rfm[0],
             rfm[1],
             rfm[2],
             segments.segment_numbers(rfm, profiles["orders"]),
-            segments.nearest_clusters(values, self.arrays["centroids"], self.arrays["cluster_spread"]),
+            cluster,
             churn.round(6),
             self._soon(outlook, inputs, churn).round(6),
             *(amount.round(money.digits) for amount in (clv, clv * low, clv * high, clv * churn)),
