@@ -120,9 +120,10 @@ class Scorer:
         clv = spend * self._discount()
         values = segments.rfm_values(profiles, money.unit)
         rfm = segments.rfm_scores(values, self.arrays["rfm_cuts"])
-        if brief:
-            cluster = low = high = np.ones(len(profiles), np.int64)
-        else:
+        cluster: Ints = np.ones(len(profiles), np.int64)
+        low: Floats | float = 1.0
+        high = low
+        if not brief:
             knots, *ratios = self.arrays["interval"]
             low, high = (np.interp(interval_position(spend, outlook), knots, ratio) for ratio in ratios)
             cluster = segments.nearest_clusters(values, self.arrays["centroids"], self.arrays["cluster_spread"])
