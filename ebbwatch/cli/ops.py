@@ -7,12 +7,12 @@ import typer
 from typer import Argument, Option
 
 from ebbwatch.cli.models import models
-from ebbwatch.cli.options import AsJson, ModelFolder, SensorsFile, StreamName, server_flags, stream_flags, with_flags
-from ebbwatch.cli.output import counts_line, print_json
+from ebbwatch.cli.options import AsJson, ModelFolder, SensorsFile, server_flags, stream_flags, with_flags
+from ebbwatch.cli.output import counts_line, print_json, write_alerts
 from ebbwatch.cli.set_aside import refused, rejects
+from ebbwatch.events.names import StreamName
 
 if TYPE_CHECKING:
-    from ebbwatch.events.alerts import Alert
     from ebbwatch.settings import Settings
 
 app = typer.Typer()
@@ -62,7 +62,7 @@ def consume(
         setup = Setup(Model.load(model, stream) if model else None, settings.site_choices, sensor_map)
         with (
             tuned_interpreter(),
-            Worker(settings, stream, setup, None if as_json else _print_alerts, resync) as worker,
+            Worker(settings, stream, setup, None if as_json else write_alerts, resync) as worker,
             serving_metrics(settings.metrics, [worker]),
         ):
             worker.stopping, worker.engine.observer = stop, scores_file
@@ -91,9 +91,3 @@ def doctor(settings: "Settings", model: ModelFolder = None, as_json: AsJson = Fa
 
 def _given(**flags: str | None) -> dict[str, str]:
     return {name: value for name, value in flags.items() if value is not None}
-
-
-def _print_alerts(alerts: list["Alert"]) -> None:
-    import msgspec
-
-    print(msgspec.json.Encoder().encode_lines(alerts).decode(), end="", flush=True)

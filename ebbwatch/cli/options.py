@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 
 Command = Callable[..., None]
 
-StreamName = Literal["traffic", "orders", "records"]
 AsJson = Annotated[bool, Option("--json", help="Print the summary as JSON.")]
 ModelFolder = Annotated[Path | None, Option("--model", metavar="DIR", help="A folder that `train` wrote.")]
 NewModelFolder = Annotated[Path, Option("--model", metavar="DIR", help="The folder to write.")]

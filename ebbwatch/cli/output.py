@@ -23,13 +23,14 @@ def print_json(value: Any) -> None:
     print(msgspec.json.encode(value).decode())
 
 
-def write_alerts(alerts: list["Alert"], path: Path | None) -> None:
+def write_alerts(alerts: list["Alert"], path: Path | None = None) -> None:
     """As JSON Lines; to standard output if there is no path."""
     import msgspec
 
     lines = msgspec.json.Encoder().encode_lines(alerts)
     if path is None:
         sys.stdout.buffer.write(lines)
+        sys.stdout.flush()
     else:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(lines)

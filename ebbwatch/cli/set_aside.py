@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from ebbwatch.cli.options import AsJson, StreamName, server_flags, with_flags
+from ebbwatch.cli.options import AsJson, server_flags, with_flags
 from ebbwatch.cli.output import note, print_json
+from ebbwatch.events.names import StreamName
 
 if TYPE_CHECKING:
     from ebbwatch.settings import Settings

@@ -7,9 +7,10 @@ import typer
 from typer import Argument, Option
 
 from ebbwatch.cli.files import any_file_flags
-from ebbwatch.cli.options import AsJson, SensorsFile, StreamName, Timezone, pairs, server_flags, with_flags
+from ebbwatch.cli.options import AsJson, SensorsFile, Timezone, pairs, server_flags, with_flags
 from ebbwatch.cli.output import note, print_json, progress_bar, spare_inputs
 from ebbwatch.errors import EbbwatchError
+from ebbwatch.events.names import StreamName
 
 if TYPE_CHECKING:
     from ebbwatch.events.files import ReadOptions

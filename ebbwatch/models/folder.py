@@ -9,13 +9,14 @@ from datetime import datetime
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from ebbwatch.errors import EbbwatchError
+from ebbwatch.events.names import StreamName
 from ebbwatch.events.sensors import Sensor
 from ebbwatch.models.site import Site
 
@@ -28,7 +29,7 @@ Parsed = TypeVar("Parsed")
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
-    stream: Literal["traffic", "orders", "records"]
+    stream: StreamName
     algorithm: str
     features: list[str] = []
     thresholds: dict[str, float] = {}

@@ -94,7 +94,7 @@ class Siding:
         return max(due_at, self._rest_until) - time.monotonic()
 
     def worth_waiting(self, patience_s: float) -> bool:
-        """For a drain, which tries each at least once."""
+        """For a drain, which tries each once unless FIRST_PASS in a row are refused."""
         untried = not all(held.tries for held in list(self._held.values()))
         return self.due_in_s <= patience_s and (untried or self._retries_in_vain < RETRIES_IN_A_DRAIN)
 

@@ -1,7 +1,6 @@
 """`customers score`: a row for each customer in a file. `export` builds the same rows from a store."""
 
 import logging
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from ebbwatch.engine.replay import replay
 from ebbwatch.events.alerts import Alert
 from ebbwatch.events.columns import Orders
 from ebbwatch.events.files import ReadOptions, Source
+from ebbwatch.events.files.chunks import in_threads
 from ebbwatch.events.times import NO_TIME, Moment, to_datetime
 from ebbwatch.models.customers.money import Money
 from ebbwatch.models.customers.profiles import WINDOW_DAYS
@@ -88,8 +88,7 @@ def _score_all(orders: Log, scorer: Scorer, reasons: bool) -> tuple[pl.DataFrame
         history = History(Log(frame[rows], orders.site, orders.end_ms))
         return customer_rows(history.books, scorer, orders.end_ms, reasons), history.counts
 
-    with ThreadPoolExecutor(pl.thread_pool_size()) as pool:
-        tables, tallies = zip(*pool.map(score_group, orders.groups(GROUP_ORDERS)), strict=True)
+    tables, tallies = zip(*in_threads(score_group, orders.groups(GROUP_ORDERS)), strict=True)
     counts = {outcome: sum(tally[outcome] for tally in tallies) for outcome in tallies[0]}
     counts["duplicate"] += orders.duplicates
     counts["rejected"] += orders.rejected

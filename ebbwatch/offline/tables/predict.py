@@ -1,7 +1,6 @@
 """`table predict`: a prediction for each row of a file."""
 
 import logging
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +9,7 @@ import polars as pl
 from ebbwatch.compiled import Floats
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.files import ReadOptions, Source, read_table
+from ebbwatch.events.files.chunks import in_threads
 from ebbwatch.events.files.loaded import counted
 from ebbwatch.models.folder import Model
 from ebbwatch.models.tables.encoder import UNSEEN
@@ -39,8 +39,7 @@ def predict_table(
     values = scorer.encoder.read_frame(frame)
     _tell_of_surprises(scorer, frame, values)
     chunks = np.split(values, range(CHUNK_ROWS, len(values), CHUNK_ROWS))
-    with ThreadPoolExecutor(pl.thread_pool_size()) as pool:
-        results = pl.concat(pool.map(lambda chunk: _predict(scorer, chunk, reasons), chunks))
+    results = pl.concat(in_threads(lambda chunk: _predict(scorer, chunk, reasons), chunks))
     results = results.select(*(frame[name] for name in identifiers if name in frame and name not in results), pl.all())
     return loaded.with_gaps(results)
 

@@ -1,7 +1,7 @@
 """Sending events, and scoring records at once."""
 
 import asyncio
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, HTTPException, Query, Request, Response
@@ -9,6 +9,7 @@ from fastapi.concurrency import run_in_threadpool
 
 from ebbwatch.errors import UnavailableError
 from ebbwatch.events.decoding import UNREADABLE, explain
+from ebbwatch.events.names import StreamName
 from ebbwatch.events.schemas import Order, Reading, RecordHeader
 from ebbwatch.models.tables.scorer import score_records
 from ebbwatch.web.api.common import Problem, Served, answers, as_json, backend_of, schema_of
@@ -55,7 +56,7 @@ _ORDER = {"timestamp": "2026-03-18T09:30:00Z", "customer_id": "c17", "order_id":
     responses=answers(Receipt) | {422: _REFUSED},
     openapi_extra=_body_of(_ORDER, Reading, Order, RecordHeader),
 )
-async def send_events(stream: Literal["traffic", "orders", "records"], request: Request) -> Response:
+async def send_events(stream: StreamName, request: Request) -> Response:
     """Send one event, an array or JSON Lines. The answer comes once they are durable, and names those refused."""
     backend = await backend_of(request)  # no dependency, as the application calls this route directly
     sent = backend.intakes[stream].send(await _messages_in(request, MAX_EVENTS))
