@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import polars as pl
 
 from devtools.servers import Redis
@@ -20,7 +21,7 @@ from ebbwatch.engine.engine import Engine
 from ebbwatch.engine.messages import Messages
 from ebbwatch.engine.processor import Setup
 from ebbwatch.engine.processors import processor_for
-from ebbwatch.events.times import DAY, to_ms
+from ebbwatch.events.times import DAY, now_ms, to_ms
 from ebbwatch.models import folder
 from ebbwatch.models.folder import Model
 from ebbwatch.settings import Settings
@@ -35,7 +36,9 @@ def go_on(store: Store, stream: str, messages: list[bytes], model: Model | None 
     """Feed a stream of one partition, and give the results that do not hang on the last digits of a score."""
     engine = Engine(processor_for(stream), store, Setup(model), 1)
     offset = max(engine.claim(0), 0)
-    alerts = engine.step([Messages(0, messages, offset + len(messages), str, lambda _: START_MS + offset)]).alerts
+    end = offset + len(messages)
+    arrivals_ms = np.full(len(messages), START_MS + offset if stream == "records" else now_ms())  # a record's time
+    alerts = engine.step([Messages(stream, 0, messages, range(offset, end), arrivals_ms, end)]).alerts
     while engine.stale:
         engine.step(settling=True)
     rows = [json.loads(row) for view in ("scores", "sensors") for row in store.view(Shard(stream, 0), view).values()]

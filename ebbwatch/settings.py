@@ -22,7 +22,7 @@ from ebbwatch.zones import check_timezone
 
 SITE_FIELDS = ("timezone", "holidays", "currency", "rates", "false_alerts_per_day")
 ALERT_KINDS = (
-    *("traffic.incident", "traffic.anomaly", "traffic.sensor_fault"),
+    *("traffic.incident", "traffic.anomaly", "traffic.sensor_fault", "feed.late"),
     *("customer.churn_risk", "customer.unusual_order", "record.flagged", "feed.silent", "model.drift"),
 )
 

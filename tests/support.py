@@ -4,13 +4,15 @@ import json
 import time
 from contextlib import closing
 
+import numpy as np
 from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 
 from ebbwatch.consumers.worker import Worker
+from ebbwatch.engine.messages import Messages
 from ebbwatch.engine.processor import Setup
 from ebbwatch.events.sensors import SensorMap
 from ebbwatch.events.texts import Texts
-from ebbwatch.events.times import to_ms
+from ebbwatch.events.times import now_ms, to_ms
 from ebbwatch.producers.kafka import confluent_config, topic_partitions
 from ebbwatch.producers.publisher import open_publisher
 from ebbwatch.producers.routing import partitions_of
@@ -31,6 +33,12 @@ def drain(settings, stream="orders", setup=None, **options):
     with Worker(settings, stream, setup or Setup(), **options) as worker:
         worker.run(drain=True)
     return worker
+
+
+def batch(values, partition=0, start=0, arrival_ms=None):
+    """Messages as a log gives them. They have just arrived, unless `arrival_ms` says when."""
+    arrivals_ms = np.full(len(values), arrival_ms or now_ms())
+    return Messages("test", partition, values, range(start, start + len(values)), arrivals_ms, start + len(values))
 
 
 def order(customer, **fields):

@@ -6,13 +6,16 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 from typer import Argument, Option
 
+from ebbwatch.cli.files import order_flags
 from ebbwatch.cli.models import models
 from ebbwatch.cli.options import AsJson, ModelFolder, SensorsFile, server_flags, stream_flags, with_flags
-from ebbwatch.cli.output import counts_line, print_json, write_alerts
+from ebbwatch.cli.output import counts_line, note, print_json, write_alerts
 from ebbwatch.cli.set_aside import refused, rejects
+from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.names import StreamName
 
 if TYPE_CHECKING:
+    from ebbwatch.events.files import ReadOptions
     from ebbwatch.settings import Settings
 
 app = typer.Typer()
@@ -87,6 +90,36 @@ def doctor(settings: "Settings", model: ModelFolder = None, as_json: AsJson = Fa
         for finding in findings:
             print(f"{finding.level:<8} {finding.subject:<8} {finding.message}")
     raise typer.Exit(0 if is_sound else 1)
+
+
+@app.command()
+@with_flags(settings=server_flags, options=order_flags)
+def repair(
+    stream: Annotated[Literal["traffic", "orders"], Argument(metavar="traffic|orders")],
+    settings: "Settings",
+    options: "ReadOptions",
+    files: Annotated[
+        list[Path] | None, Argument(metavar="[FILE]...", help="Order history, if the topic no longer has it.")
+    ] = None,
+    to: Annotated[str | None, Option(metavar="TIME", help="Go back to this time. Found from the state.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Undo what a wrong date did to a stream's state, as `doctor` reports it."""
+    from ebbwatch.consumers import repair as job
+    from ebbwatch.events.times import to_ms
+    from ebbwatch.offline.customers.changes import load
+
+    if files and stream != "orders":
+        raise EbbwatchError("Files are for orders. Leave them out.")
+    restore = (lambda: load(settings, files, options).sent) if files else None
+    done = job.repair(settings, stream, to_ms(to, settings.timezone or "UTC") if to else None, restore)
+    if as_json:
+        print_json(done)
+    else:
+        books = f" Sent {done.restored:,} orders and {done.replayed:,} rejects again." if stream == "orders" else ""
+        note(f"Rewound {done.rewound} partitions.{books}")
+    if done.customers:
+        note(job.folded_too_early(done.customers))
 
 
 def _given(**flags: str | None) -> dict[str, str]:

@@ -13,14 +13,15 @@ from ebbwatch.engine.processors import processor_for
 from ebbwatch.engine.stored import shard_of, stored_setup
 from ebbwatch.events.schemas import ERASE, Control
 from ebbwatch.producers.bridge.order_book import forget_customer
+from ebbwatch.producers.kafka import Cluster
 from ebbwatch.producers.publisher import open_publisher
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store
 from ebbwatch.state.catalogue import Catalogue
 from ebbwatch.state.erased import note_erased
 from ebbwatch.state.head import ALERTS_LANE
-from ebbwatch.state.inbox import embedded
-from ebbwatch.state.store import Shard
+from ebbwatch.state.inbox import Inbox, embedded
+from ebbwatch.state.store import Shard, Store
 
 WAIT_SECONDS = 5.0
 
@@ -49,6 +50,13 @@ def submit(
     return committed
 
 
+def log_ends(settings: Settings, store: Store, stream: str) -> dict[int, int]:
+    partitions = len(Catalogue(store).shards(stream))
+    if settings.kafka:
+        return Cluster(settings).offsets(settings.topic(stream), partitions, at_end=True)
+    return {number: Inbox(store, stream).end(number) for number in range(partitions)}
+
+
 def wait_for_commit(settings: Settings, stream: str, ends: dict[int, int], wait_s: float = WAIT_SECONDS) -> bool:
     """Whether the offsets were reached before `wait_s` passed with no progress.
 
@@ -66,7 +74,7 @@ def wait_for_commit(settings: Settings, stream: str, ends: dict[int, int], wait_
         left_before, deadline = None, 0.0
         while True:
             heads = store.heads(shards)
-            left = sum(max(0, end - head.offset) for head, end in zip(heads, ends.values(), strict=True))
+            left = sum(max(0, end - max(head.offset, 0)) for head, end in zip(heads, ends.values(), strict=True))
             if left != left_before:
                 left_before, deadline = left, time.monotonic() + wait_s
             if not left or time.monotonic() >= deadline:

@@ -11,14 +11,18 @@ from typing import Literal
 from urllib.parse import urlsplit
 
 from ebbwatch.consumers.delivery.refused import read_refused
+from ebbwatch.consumers.repair import assess, folded_too_early
 from ebbwatch.consumers.resume import disagreement, mismatch
 from ebbwatch.consumers.rollout import check_model
 from ebbwatch.consumers.source import Extent
 from ebbwatch.engine.engine import check_partition_count
+from ebbwatch.engine.stored import Setups
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.decoding import STREAMS
+from ebbwatch.events.times import NO_TIME, now_ms, to_datetime
+from ebbwatch.events.timing import TOLERANCE_MS
 from ebbwatch.models.folder import Model
-from ebbwatch.producers.kafka import Cluster
+from ebbwatch.producers.kafka import BROKERS_STAMP, STAMP_SETTING, Cluster, senders_stamp
 from ebbwatch.settings import Route, Settings
 from ebbwatch.state import is_file_name, is_redis, open_store, queries
 from ebbwatch.state.catalogue import Catalogue
@@ -51,6 +55,7 @@ def examine(settings: Settings, model: Path | None = None) -> list[Finding]:
         for stream in STREAMS:
             doctor.check(stream, doctor.topic, stream)
             doctor.check(stream, doctor.stream, stream)
+            doctor.check(stream, doctor.time, stream)
         for name in ("alerts", "rejects", "scores"):
             doctor.check(name, doctor.topic, name)
         for route in settings.all_routes:
@@ -123,6 +128,8 @@ class _Doctor:
             yield "error", f"Compaction deletes all but each key's last message. Set cleanup.policy=delete on {topic}."
         elif 0 <= int(config["retention.ms"]) < LEAST_RETENTION_MS:
             yield "warning", f"{topic} keeps under a day, so a short outage loses messages. Raise its retention.ms."
+        if name in STREAMS and config[STAMP_SETTING] != BROKERS_STAMP:
+            yield "warning", senders_stamp(topic)
         if copies < min(brokers, 3):
             yield "warning", f"Losing a broker could lose messages. Raise the replication factor of {topic}."
 
@@ -143,11 +150,31 @@ class _Doctor:
         models = {head.model for head, checkpoint in zip(heads, checkpoints, strict=True) if checkpoint.head}
         if len(models) > 1:
             yield "warning", "Partitions use different models. Run `ebbwatch models use` with the one that you want."
+        setups = Setups(self._store)
+        if len({setups.of(head).sensors.id for head in heads if head.counts}) > 1:
+            yield "warning", "Partitions use different sensor maps, so some readings wait. Give every worker the same."
+        if late := sum(head.open_alerts.get("feed.late", 0) for head in heads):
+            yield "warning", f"Many readings of {late:,} roads come too late. See the open feed.late alerts."
         for model_id in filter(None, models):
             check_model(self._store, Catalogue(self._store).model(model_id))
             yield "ok", f"Model {model_id} loads and scores."
         if models == {None} and stream == "orders":
             yield "warning", "With no model, customers get totals and no scores. Run `ebbwatch models use DIR`."
+
+    def time(self, stream: str) -> Verdicts:
+        if not self._store or stream == "records" or not (heads := queries.heads(self._store, stream)):
+            return
+        damage, command = assess(self._store, stream), f"ebbwatch repair {stream}"
+        if damage.rewinds:
+            yield (
+                "error",
+                f"A wrong date has taken {len(damage.rewinds)} of {len(heads)} partitions as far as "
+                f"{to_datetime(damage.furthest_ms):%Y-%m-%d %H:%M} UTC, which spoils their results. Run `{command}`.",
+            )
+        elif damage.customers:
+            yield "error", folded_too_early(damage.customers)
+        if max((head.clock for head in heads if head.simulated), default=NO_TIME) > now_ms() + TOLERANCE_MS:
+            yield "warning", "A simulation has run ahead of the clock here. Use another namespace for real events."
 
     def refused(self) -> Verdicts:
         alerts = {(row.destination, row.alert.id) for row in (read_refused(self._store) if self._store else ())}

@@ -1,7 +1,8 @@
 """The embedded source: the inbox in the SQLite file."""
 
 import time
-from bisect import bisect_right
+
+import numpy as np
 
 from ebbwatch.consumers.source import Extent, Source
 from ebbwatch.engine.messages import Messages
@@ -70,12 +71,6 @@ class InboxSource(Source):
 
     def _messages(self, partition: int, runs: list[Run]) -> Messages:
         values = [message for run in runs for message in run.messages]
-        ends = [run.next_offset for run in runs]
-        first = ends[-1] - len(values)
-        return Messages(
-            partition,
-            values,
-            ends[-1],
-            origin=lambda position: f"{self._topic}[{partition}]@{first + position}",
-            arrival_ms=lambda position: runs[bisect_right(ends, first + position)].arrived_ms,
-        )
+        end = runs[-1].next_offset
+        arrivals_ms = np.repeat([run.arrived_ms for run in runs], [len(run.messages) for run in runs])
+        return Messages(self._topic, partition, values, range(end - len(values), end), arrivals_ms, end)

@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
+import numpy as np
+from confluent_kafka import TIMESTAMP_LOG_APPEND_TIME, Consumer, KafkaError, KafkaException, Message, TopicPartition
 
+from ebbwatch.compiled import Ints
 from ebbwatch.consumers.source import Extent, Source
 from ebbwatch.engine.messages import Messages
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.decoding import STREAMS
+from ebbwatch.events.times import now_ms
 from ebbwatch.producers.kafka import Cluster, confluent_config, ensure_topic, unreachable
 from ebbwatch.settings import Settings
 
@@ -44,17 +47,12 @@ class _Arrived:
 
     values: list[Any] = field(default_factory=list)
     offsets: list[Any] = field(default_factory=list)
-    times_ms: list[int] = field(default_factory=list)  # of the first alone, unless the stream is timed by the log
+    arrivals_ms: list[Ints] = field(default_factory=list)
     next_offset: int = 0
 
     def messages(self, topic: str, partition: int) -> Messages:
-        def origin(position: int) -> str:
-            return f"{topic}[{partition}]@{self.offsets[position]}"
-
-        def arrival_ms(position: int) -> int:
-            return self.times_ms[min(position, len(self.times_ms) - 1)]
-
-        return Messages(partition, self.values, self.next_offset, origin, arrival_ms)
+        arrivals_ms = np.concatenate(self.arrivals_ms or [np.zeros(0, np.int64)])
+        return Messages(topic, partition, self.values, self.offsets, arrivals_ms, self.next_offset)
 
 
 class KafkaSource(Source):
@@ -64,6 +62,8 @@ class KafkaSource(Source):
         self._is_timed_by_log = STREAMS[stream].is_timed_by_log
         self.partitions = ensure_topic(settings, stream)
         self._cluster = Cluster(settings)
+        if refusal := self._cluster.stamp_on_arrival(self._topic):
+            log.warning("%s", refusal)
         # The client is only ever given numbers, never "the end" or "the start". It looks those up in the background,
         # and a seek during the look-up is later undone by it, which would skip or repeat events.
         self._ends = self._cluster.offsets(self._topic, self.partitions, at_end=True)
@@ -137,8 +137,18 @@ class KafkaSource(Source):
         batch.next_offset = last.offset() + (not at_end)
         batch.values += map(Message.value, run)
         batch.offsets += map(Message.offset, run)
-        if self._is_timed_by_log or not batch.times_ms:
-            batch.times_ms += [message.timestamp()[1] for message in (run if self._is_timed_by_log else run[:1])]
+        if run:
+            batch.arrivals_ms.append(self._arrivals_ms(run))
+
+    def _arrivals_ms(self, run: list[Any]) -> Ints:
+        """The broker's stamps. A sender's own stamp is as wrong as its clock, so then only ours bounds the arrival."""
+        first, last = run[0].timestamp(), run[-1].timestamp()
+        if first == last and first[0] == TIMESTAMP_LOG_APPEND_TIME:  # appended together, as most of a busy topic is
+            return np.full(len(run), first[1])
+        kinds, stamps = np.array(list(map(Message.timestamp, run))).T
+        # An event that takes its time from the log keeps its sender's, so that a replay gives it the same.
+        bounds = np.minimum(stamps, now_ms()) if self._is_timed_by_log else now_ms()
+        return np.where(kinds == TIMESTAMP_LOG_APPEND_TIME, stamps, bounds)
 
     def _is_notice(self, message: Message) -> bool:
         """Whether this is the client's report of a fault, and neither a message nor the end of a partition."""

@@ -14,7 +14,9 @@ from prometheus_client.registry import Collector
 from ebbwatch.consumers.monitor import LEASE
 from ebbwatch.consumers.tally import LATENCY_BOUNDS_SECONDS
 from ebbwatch.consumers.worker import Worker
+from ebbwatch.engine.timeline import stream_time
 from ebbwatch.events.alerts import Status
+from ebbwatch.events.decoding import STREAMS
 from ebbwatch.settings import ALERT_KINDS
 from ebbwatch.state.head import Head
 from ebbwatch.state.queries import total_gauges
@@ -56,7 +58,7 @@ GAUGES = {
     "segment_customers": ("segment_customers", "segment", "Customers by RFM segment."),
     "value_at_risk": ("value_at_risk", "currency", "The sum of the customers' value at risk."),
 }
-KIND_PREFIXES = {"traffic": "traffic.", "orders": "customer.", "records": "record."}
+KIND_PREFIXES = {"traffic": ("traffic.", "feed.late"), "orders": ("customer.",), "records": ("record.",)}
 
 Sample = tuple[str, dict[str, str], float]
 
@@ -84,7 +86,7 @@ class _Workers(Collector):
 
 
 def _kinds(stream: str) -> list[str]:
-    return [kind for kind in ALERT_KINDS if kind.startswith((KIND_PREFIXES[stream], "feed.", "model."))]
+    return [kind for kind in ALERT_KINDS if kind.startswith((*KIND_PREFIXES[stream], "feed.silent", "model."))]
 
 
 def _work(worker: Worker) -> Iterator[Sample]:
@@ -124,7 +126,7 @@ def _position(worker: Worker) -> Iterator[Sample]:
 
 
 def _state(stream: str, heads: list[Head]) -> Iterator[Sample]:
-    if (newest_ms := max((head.last_event for head in heads), default=0)) > 0:
+    if (newest_ms := stream_time(heads, STREAMS[stream].timing).newest_event) > 0:
         yield "last_event_timestamp_seconds", {}, newest_ms / 1000
     yield "missed_messages", {}, sum(head.missed for head in heads)
     yield "last_gap_timestamp_seconds", {}, max((head.gap_at_s for head in heads), default=0)

@@ -28,6 +28,7 @@ class Beat:
     heads: list[Head] = field(default_factory=list)
     lags: list[int] = field(default_factory=list)  # in messages
     outbox_depths: dict[str, int] = field(default_factory=dict)  # by lane, of this worker's partitions
+    is_current: bool = False  # every partition has read all that its log held a beat ago
 
 
 class Pulse:
@@ -79,5 +80,7 @@ class Pulse:
             if lags[number]:
                 before = self._stuck.get(number)
                 stuck[number] = before if before and before[0] == offsets[number] else (offsets[number], now)
-        self.beat = Beat(now, extent, [Head.decode(checkpoint.head) for checkpoint in checkpoints], lags, depths)
+        heads = [Head.decode(checkpoint.head) for checkpoint in checkpoints]
+        is_current = all(offset >= self.beat.extent.ends.get(number, 0) for number, offset in enumerate(offsets))
+        self.beat = Beat(now, extent, heads, lags, depths, is_current and all(head.counts for head in heads))
         self._stuck, self.fault = stuck, None

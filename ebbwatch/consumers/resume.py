@@ -34,7 +34,7 @@ def resume(owned: OwnedPartition[Any], topic: str, extent: Extent, start: int, r
         if not resync:
             raise EbbwatchError(mismatch(topic, number, cause))
         owned.offset = extent.ends[number] if head.topic_id == extent.topic_id else 0
-        head.gap_at_s = time.time()
+        head.gap_at_s, head.forwarded = time.time(), {}  # the serials of forwarded events come from offsets
         log.error("Gap in %s[%d]: %s. Going on from offset %d.", topic, number, cause, owned.offset)
     head.topic_id = extent.topic_id
     if (missed := start - max(owned.offset, 0)) > 0:

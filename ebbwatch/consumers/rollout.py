@@ -16,7 +16,6 @@ from ebbwatch.engine.stored import stored_setup, trying_model, used_shards
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.decoding import STREAMS
 from ebbwatch.events.schemas import USE_MODEL, Control
-from ebbwatch.events.texts import Texts
 from ebbwatch.events.times import NO_TIME, to_ms
 from ebbwatch.models.folder import Model
 from ebbwatch.settings import Settings
@@ -93,9 +92,7 @@ def check_model(store: Store | None, model: Model) -> None:
     stream = model.manifest.stream
     setup, state = Setup(model), None
     if store and (sizes := [sum(head.counts.values()) for head in queries.heads(store, stream)]):
-        current = stored_setup(store, stream)
-        setup = replace(current, model=model)
-        _check_keys(current, setup, len(sizes))
+        setup = replace(stored_setup(store, stream), model=model)
         state = Journal(store.read(Shard(stream, sizes.index(max(sizes)))).log).state
     rehearse(stream, setup, state)
 
@@ -105,24 +102,12 @@ def rehearse(stream: str, setup: Setup, state: State | None = None) -> None:
     kind, features = processor_for(stream), setup.model.manifest.features if setup.model else []
     with trying_model(setup):
         partition = Partition(kind, setup, state)
-        now = TRIAL_TIME if partition.clock.now == NO_TIME else partition.clock.now
+        now = TRIAL_TIME if partition.watermark.now == NO_TIME else partition.watermark.now
         trial = dict.fromkeys(features) | TRIAL_EVENT | {"timestamp": now}
         events = kind.stream.decode([msgspec.json.encode(trial)]).events
         events.time[:] = now
         partition.apply(events)
         partition.processor.refresh(now)
-
-
-def _check_keys(current: Setup, new: Setup, partitions: int) -> None:
-    """Readings are keyed by road, so another sensor map could part a sensor from its history."""
-    if known := [sensor.sensor_id for sensor in current.sensors.sensors]:
-        ids = Texts.of(known)
-        moved = current.sensors.partitions(ids, partitions) != new.sensors.partitions(ids, partitions)
-        if moved.any():
-            raise EbbwatchError(
-                f"This model's sensor map puts {known[moved.argmax()]} on another road, or on none, so its readings "
-                "would be rejected. Train with the map in use, or restart producers and consumers with --sensors."
-            )
 
 
 def _previous(store: Store, stream: str) -> str | None:

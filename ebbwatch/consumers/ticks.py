@@ -1,4 +1,4 @@
-"""Moving a quiet partition's clock on. Processors never see the wall clock: its owner appends ticks to the log."""
+"""Moving watermarks that events do not move. Processors never see the wall clock: a partition's owner appends ticks."""
 
 import time
 from collections.abc import Iterator
@@ -6,22 +6,27 @@ from dataclasses import dataclass
 from typing import Any
 
 from ebbwatch.engine.engine import Engine
-from ebbwatch.engine.partition import Partition
-from ebbwatch.events.times import NEVER, NO_TIME, SECOND
+from ebbwatch.engine.timeline import StreamTime
+from ebbwatch.events.schemas import REWIND, TICK, Control
+from ebbwatch.events.times import EARLIEST, MINUTE, NEVER, NO_TIME, SECOND, now_ms
+from ebbwatch.state.head import Head
 
 SHORTEST_GAP_SECONDS = 1
 LONGEST_GAP_SECONDS = 60  # so that a restart loses little of the time that has passed
+SHARED_SLACK_MS = MINUTE  # by which a partition may be behind a time that is shared
 
 
 @dataclass
 class _Anchor:
-    clock: int
-    since: float  # when the partition was first seen caught up at that clock
+    watermark: int
+    since: float  # when the partition was first seen caught up at that watermark
     ticked_to: int
     ticked_at: float
 
 
 class Ticker:
+    """Moves a quiet partition on by the wall time that has passed."""
+
     def __init__(self) -> None:
         self._anchors: dict[int, _Anchor] = {}
 
@@ -29,27 +34,35 @@ class Ticker:
         """Count quiet time afresh."""
         self._anchors = {}
 
-    def due(self, engine: Engine[Any], caught_up: set[int]) -> Iterator[tuple[int, int]]:
-        """The ticks to append now, as partition and time. A partition that lags gets none, so lag is not silence."""
+    def due(self, engine: Engine[Any], caught_up: set[int]) -> Iterator[tuple[int, Control]]:
+        """The ticks to append now, by partition. One that lags gets none, so lag is not silence."""
         now = time.monotonic()
         self._anchors = {number: anchor for number, anchor in self._anchors.items() if number in engine.owned}
         for number in caught_up & engine.owned.keys():
-            partition = engine.owned[number].partition
-            clock = max(partition.clock.now, _confirmed_by_wall_clock(partition))
-            if clock == NO_TIME:
+            owned = engine.owned[number]
+            if (watermark := owned.partition.watermark.now) == NO_TIME:
                 continue
             anchor = self._anchors.get(number)
-            if anchor is None or clock > anchor.ticked_to:
-                anchor = self._anchors[number] = _Anchor(clock, now, clock, now)
+            if anchor is None or not anchor.watermark <= watermark <= anchor.ticked_to:
+                anchor = self._anchors[number] = _Anchor(watermark, now, watermark, now)
             quiet_s = now - anchor.ticked_at
-            if quiet_s >= SHORTEST_GAP_SECONDS and (timer := partition.processor.next_timer()) < NEVER:
-                target = anchor.clock + int((now - anchor.since) * SECOND)
-                if target >= timer or quiet_s >= LONGEST_GAP_SECONDS:
+            if quiet_s >= SHORTEST_GAP_SECONDS and (timer := owned.partition.processor.next_timer()) < NEVER:
+                target = min(anchor.watermark + int((now - anchor.since) * SECOND), _latest_tick(owned.head))
+                if target > watermark and (target >= timer or quiet_s >= LONGEST_GAP_SECONDS):
                     anchor.ticked_to, anchor.ticked_at = target, now
-                    yield number, target
+                    # `since` voids the tick if the watermark is rewound before the tick is read.
+                    yield number, Control(TICK, time=target, details={"since": watermark})
 
 
-def _confirmed_by_wall_clock(partition: Partition[Any]) -> int:
-    """A jump to about the present needs no further events to confirm it."""
-    jump = partition.clock.unconfirmed
-    return jump if 0 <= time.time() * SECOND - jump <= partition.processor.max_step_ms else NO_TIME
+def correction(head: Head, stream: StreamTime) -> Control | None:
+    """What brings a partition to its stream's time, if it has followed a wrong date or has fallen behind."""
+    if head.clock >= stream.wrong_from:
+        return Control(REWIND, time=max(stream.now, EARLIEST))
+    # With no watermark yet, its results are for the times of its events.
+    reached = head.timeline[0][0] if head.timeline and head.clock == NO_TIME else head.clock
+    target = min(stream.now, _latest_tick(head))
+    return Control(TICK, time=target) if head.has_events and reached < target - SHARED_SLACK_MS else None
+
+
+def _latest_tick(head: Head) -> int:
+    return NEVER if head.simulated else now_ms()

@@ -12,22 +12,24 @@ from ebbwatch.consumers.delivery import Delivery
 from ebbwatch.consumers.inbox_source import InboxSource
 from ebbwatch.consumers.monitor import LEASE, Monitor
 from ebbwatch.consumers.pruning import prune_models
-from ebbwatch.consumers.pulse import Pulse
+from ebbwatch.consumers.pulse import Beat, Pulse
 from ebbwatch.consumers.rejects.rereading import Rereading
+from ebbwatch.consumers.relay import Relay
 from ebbwatch.consumers.resume import resume
 from ebbwatch.consumers.source import Source
 from ebbwatch.consumers.tally import Tally
-from ebbwatch.consumers.ticks import Ticker
+from ebbwatch.consumers.ticks import Ticker, correction
 from ebbwatch.engine.engine import Engine, check_partition_count
 from ebbwatch.engine.messages import Messages
 from ebbwatch.engine.processor import Setup
 from ebbwatch.engine.processors import processor_for
+from ebbwatch.engine.timeline import StreamTime, stream_time
 from ebbwatch.errors import UnavailableError
 from ebbwatch.events.alerts import Alert
-from ebbwatch.events.schemas import TICK, Control
+from ebbwatch.events.times import NEVER, NO_TIME
 from ebbwatch.producers.publisher import open_publisher
 from ebbwatch.settings import Settings
-from ebbwatch.state import open_store
+from ebbwatch.state import open_store, queries
 from ebbwatch.state.store import Shard, Store
 
 POLL_SECONDS = 0.2
@@ -66,8 +68,11 @@ class Worker:
             self.pulse = Pulse(self.source, self.engine, self.delivery.couriers, settings.stall_s, self.monitor.observe)
             self._opened = opened.pop_all()
         self._at_start = self.pulse.beat.extent
+        self._drain_ends = self._at_start.ends
+        self._relay = Relay(self.engine, self._publisher)
+        self._beat, self._beat_time = self.pulse.beat, StreamTime(NO_TIME, NO_TIME, NEVER)  # the last that was acted on
         self._ticker, self._rereading = Ticker(), Rereading(settings, stream)
-        self._prune_at = 0.0
+        self._prune_at, self._is_aligned = 0.0, False
         self._fault: str | None = None  # why the loop is waiting
         self._fenced_at: dict[int, float] = {}
         self._unmirrored: dict[int, int] = {}
@@ -124,6 +129,8 @@ class Worker:
             self.engine.release(self.source.revoked)
             self.source.revoked.clear()
         self._commit(self._rereading.without_rejected(batches, self.engine.owned))
+        if any(owned.has_released for owned in self.engine.owned.values()):
+            self._adopt()
 
     def settle(self) -> None:
         """Leave no offset unmirrored and no view stale, but for a backlog when stopping: the next owner does that."""
@@ -144,7 +151,7 @@ class Worker:
             if self._turned_at - self._chores_at >= POLL_SECONDS:
                 self._chores_at = self._turned_at
                 self._chores(drain)
-            if drain and self._drained():
+            if drain and self._drained() and not self._finish_log():
                 self.settle()
                 self._tidy_models()
                 return self._drained()  # unless the store refused those last commits
@@ -186,6 +193,12 @@ class Worker:
         self._rereading.look_ahead(claimed, extent.ends)
         self._prune_at = 0
         self.delivery.take_over([owned.shard for owned in claimed])
+        self._adopt()  # before any reading, so that a sensor that has moved here starts warm
+
+    def _adopt(self) -> None:
+        if self.engine.kind.follows_map and self._relay.adopt():
+            self._commit([])
+            self._relay.confirm()
 
     def _commit(self, batches: list[Messages], settling: bool = False) -> None:
         committed = self.engine.step(batches, settling)
@@ -205,7 +218,7 @@ class Worker:
         extent = self.pulse.beat.extent
         check_partition_count(self.stream, len(extent.ends), self.engine.partitions)
         if extent.topic_id != self._at_start.topic_id:  # recreated under us: a new claim says what to do
-            self._at_start, self._resync = extent, False
+            self._at_start, self._drain_ends, self._resync = extent, extent.ends, False
             self.engine.release(self.engine.owned)
         if time.monotonic() >= self._prune_at:
             self._tidy_models()
@@ -214,8 +227,48 @@ class Worker:
         self.monitor.report()
         if not self.pulse.fresh:  # time in which we could not hear the log is not silence
             self._ticker.forget()
-        for number, time_ms in self._ticker.due(self.engine, self.source.caught_up):
-            self._publisher.send_control(Control(TICK, time=time_ms), [number])
+        for number, tick in self._ticker.due(self.engine, self.source.caught_up):
+            self._publisher.send_control(tick, [number])
+        if (beat := self.pulse.beat) is not self._beat:
+            self._adopt()
+            if not (beat.is_current and self._span_partitions(beat)):
+                self._beat = beat
+
+    def _span_partitions(self, beat: Beat) -> bool:
+        """The work that needs the whole stream to have caught up. True if there may be more of it."""
+        if self.engine.kind.follows_map:
+            return LEASE in self.engine.owned and self._relay.forward(beat.heads)
+        if self.engine.kind.stream.timing.is_shared:
+            before, self._beat_time = self._beat_time, stream_time(beat.heads, self.engine.kind.stream.timing)
+            # Only what held at the last beat too, so that a sender has had time to reach the other partitions.
+            agreed = self._beat_time._replace(
+                now=min(before.now, self._beat_time.now), wrong_from=max(before.wrong_from, self._beat_time.wrong_from)
+            )
+            for number in self.source.caught_up & self.engine.owned.keys():
+                if control := correction(self.engine.owned[number].head, agreed):
+                    self._publisher.send_control(control, [number])
+        return False
+
+    def _finish_log(self) -> bool:
+        """At the end of a drain, append what spans partitions. True if there is then more to read."""
+        heads, timing = queries.heads(self.store, self.stream), self.engine.kind.stream.timing
+        if self.engine.kind.follows_map:
+            self._adopt()
+            has_more = self._relay.forward(heads)
+            while has_more and self._relay.forward(heads):
+                self._turned_at = time.monotonic()
+            if has_more:
+                self._drain_ends = self.source.extent().ends
+            return has_more
+        if timing.is_shared and not self._is_aligned:
+            self._is_aligned, whole = True, stream_time(heads, timing)  # once, as live events would keep it moving
+            for number, head in enumerate(heads):
+                if control := correction(head, whole):
+                    self._publisher.send_control(control, [number])
+            if ends := self._publisher.flush():
+                self._drain_ends = self._drain_ends | ends
+                return True
+        return False
 
     def _tidy_models(self) -> None:
         self._prune_at = time.monotonic() + PRUNE_SECONDS
@@ -226,7 +279,7 @@ class Worker:
 
     def _drained(self) -> bool:
         """Judged from the store, since other workers may hold some of the partitions."""
-        ends, owned = self._at_start.ends, self.engine.owned
+        ends, owned = self._drain_ends, self.engine.owned
         if not self.source.joined or not self.source.assigned <= owned.keys():
             return False  # a worker that died may have left letters and stale views, even with no event unread
         if any(max(partition.offset, 0) < ends[number] for number, partition in owned.items()):

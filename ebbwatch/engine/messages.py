@@ -1,24 +1,30 @@
 """A partition's messages as they come from its log."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
+
+from ebbwatch.compiled import Ints
 
 
 @dataclass(frozen=True)
 class Messages:
-    """Consecutive messages of one partition. The functions take a position in `values`."""
+    """Messages of one partition, in order."""
 
+    topic: str
     partition: int
     values: Sequence[bytes | None]
+    offsets: Sequence[int]
+    arrivals_ms: Ints  # when the log took each one, by the log's own clock
     next_offset: int
-    origin: Callable[[int], str]
-    arrival_ms: Callable[[int], int]  # exact for the first, and for all in a stream that is timed by the log
 
-    def part(self, start: int, stop: int) -> Self:
+    def origin(self, position: int) -> str:
+        return f"{self.topic}[{self.partition}]@{self.offsets[position]}"
+
+    def pick(self, positions: Sequence[int]) -> Self:
         return replace(
             self,
-            values=self.values[start:stop],
-            origin=lambda position: self.origin(start + position),
-            arrival_ms=lambda position: self.arrival_ms(start + position),
+            values=[self.values[at] for at in positions],
+            offsets=[self.offsets[at] for at in positions],
+            arrivals_ms=self.arrivals_ms[list(positions)],
         )

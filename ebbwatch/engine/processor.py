@@ -1,6 +1,7 @@
 """The contract between the engine and a processor."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
@@ -8,9 +9,9 @@ from typing import Any, ClassVar, Generic
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
-from ebbwatch.compiled import Bytes, Ints
+from ebbwatch.compiled import Bools, Bytes, Ints, Rows
+from ebbwatch.engine.timeline import STRETCH
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.alerts import Alert
 from ebbwatch.events.decoding import E, Stream
@@ -58,7 +59,10 @@ class Effects:
     alerts: list[Alert] = field(default_factory=list)
     outcomes: Bytes = field(default_factory=lambda: np.zeros(0, np.uint8))  # an Outcome for each event
     reasons: dict[int, str] = field(default_factory=dict)  # for each rejected event, by its row in the batch
-    scores: dict[str, NDArray[Any]] = field(default_factory=dict)  # columns for file runs to collect; not stored
+
+    def __add__(self, later: "Effects") -> "Effects":
+        reasons = self.reasons | {len(self.outcomes) + row: reason for row, reason in later.reasons.items()}
+        return Effects(self.alerts + later.alerts, np.concatenate([self.outcomes, later.outcomes]), reasons)
 
 
 class Processor(ABC, Generic[E]):
@@ -69,7 +73,7 @@ class Processor(ABC, Generic[E]):
     """
 
     stream: ClassVar[Stream[Any]]
-    max_step_ms: ClassVar[int]  # an event further ahead of the clock than this does not move it until confirmed
+    follows_map: ClassVar[bool] = False  # the sensor map places its entities, so they can move to other partitions
 
     def __init__(self, state: State, setup: Setup) -> None:
         """Raise EbbwatchError, before changing the state, if the setup cannot be used."""
@@ -84,12 +88,28 @@ class Processor(ABC, Generic[E]):
     def process(self, events: E, clock: Ints) -> Effects:
         """Apply events in order. Timers due at or before `clock[i]` fire before event `i`.
 
-        The clock never falls. It is NO_TIME for a partition's first events, and behind an event whose jump ahead
-        is not yet confirmed.
+        The clock is the partition's watermark, and only `rewind` makes it fall. It may be NO_TIME for a partition's
+        first events, and it is behind an event whose jump ahead is not yet confirmed.
         """
 
     def advance(self, clock: int) -> Effects:
         """Fire the timers due at or before `clock`."""
+        return Effects()
+
+    def rewind(self, clock: int) -> Effects:
+        """Undo what the passing of time did after `clock`, and withdraw the alerts that opened since."""
+        return Effects()
+
+    def timeline(self) -> Rows:
+        """When the events in the state happened, as far as it shows. State of formats 1 and 2 has no other record."""
+        return np.zeros(0, STRETCH)
+
+    def release(self, belongs: Callable[[Texts], Bools], clock: int) -> tuple[Effects, dict[str, bytes]]:
+        """Follow a change of sensor map. Returns the state of each entity that no longer `belongs`, and forgets it."""
+        return Effects(), {}
+
+    def adopt(self, entity: str, released: bytes, clock: int) -> Effects:
+        """Take over what another partition has released. Doing so twice changes nothing."""
         return Effects()
 
     def next_timer(self) -> int:

@@ -13,7 +13,7 @@ from ebbwatch.events.columns import Records
 from ebbwatch.events.decoding import RECORDS
 from ebbwatch.events.index import Index
 from ebbwatch.events.texts import Texts
-from ebbwatch.events.times import DAY, NO_TIME, to_datetime
+from ebbwatch.events.times import NO_TIME, to_datetime
 from ebbwatch.models.tables.scorer import SCORE_BINS, Scores, TableScorer
 from ebbwatch.models.tables.spread import BINS, Spread
 from ebbwatch.state.head import SCORES
@@ -38,7 +38,6 @@ _TALLY = np.dtype([("count", "<i8")])
 
 class RecordsProcessor(Processor[Records]):
     stream = RECORDS
-    max_step_ms = DAY
 
     def __init__(self, state: State, setup: Setup) -> None:
         if setup.model is None:

@@ -34,6 +34,16 @@ class Events:
         """What a sender places each event by."""
         return self.entity
 
+    @property
+    def latest_time(self) -> Ints:
+        """The latest of the times that each event names."""
+        return self.time
+
+    @property
+    def is_history(self) -> Bools:
+        """History comes in any order, so it says nothing about where the stream is."""
+        return np.zeros(len(self), np.bool_)
+
 
 @dataclass(frozen=True)
 class Readings(Events):
@@ -64,6 +74,14 @@ class Orders(Events):
     def key(self) -> Texts:
         """A guest's order may go to any partition. Placed by its id, it meets its repeats."""
         return self.entity.or_else(self.order_id)
+
+    @property
+    def latest_time(self) -> Ints:
+        return np.maximum(self.time, self.updated)
+
+    @property
+    def is_history(self) -> Bools:
+        return self.history
 
     @classmethod
     def of_frame(cls, frame: "pl.DataFrame") -> Self:

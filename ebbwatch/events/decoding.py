@@ -15,6 +15,7 @@ from ebbwatch.events.fields import Fields, Packed
 from ebbwatch.events.ids import MAX_ID_BYTES
 from ebbwatch.events.schemas import Control, Order, Reading, RecordHeader
 from ebbwatch.events.times import EARLIEST, LATEST, NO_TIME
+from ebbwatch.events.timing import ARRIVAL_TIMING, ORDER_TIMING, READING_TIMING, Timing
 
 MAX_EVENT_BYTES = 64 * 1024
 CHUNK_MESSAGES = 500  # are parsed and packed together, so that their objects live and die in the cache
@@ -50,6 +51,7 @@ class Stream(Generic[E]):
     parse: Callable[[Any], Any]
     to_chunk: Callable[[list[Any]], Any]
     to_columns: Callable[[list[Any], str], tuple[E, Faults]]  # from chunks and a time zone
+    timing: Timing
     is_timed_by_log: bool = False  # its events have no time of their own, and take the one at which they arrived
 
     def decode(self, messages: Sequence[bytes | None], timezone: str = "UTC") -> Decoded[E]:
@@ -173,7 +175,7 @@ def _records(chunks: list[list[dict[str, Any]]], timezone: str) -> tuple[Records
 
 
 # Not strict, so that a number in quotes, as shop platforms send money, is a number.
-TRAFFIC = Stream("traffic", msgspec.json.Decoder(Reading, strict=False).decode, _packed, _readings)
-ORDERS = Stream("orders", msgspec.json.Decoder(Order, strict=False).decode, _packed, _orders)
-RECORDS = Stream("records", _parse_record, list, _records, is_timed_by_log=True)
+TRAFFIC = Stream("traffic", msgspec.json.Decoder(Reading, strict=False).decode, _packed, _readings, READING_TIMING)
+ORDERS = Stream("orders", msgspec.json.Decoder(Order, strict=False).decode, _packed, _orders, ORDER_TIMING)
+RECORDS = Stream("records", _parse_record, list, _records, ARRIVAL_TIMING, is_timed_by_log=True)
 STREAMS: dict[str, Stream[Any]] = {stream.name: stream for stream in (TRAFFIC, ORDERS, RECORDS)}

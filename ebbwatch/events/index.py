@@ -39,8 +39,8 @@ class Index:
             self._reset(self.ids, len(ids) + self._size // 2, new_bytes + int(self._bounds[self._size]) // 2)
         return self._look_up(ids, sizes, add=True)
 
-    def forget(self, row: int) -> None:
-        """Remove an id's text. Its row is not used again."""
+    def forget(self, row: int | Ints) -> None:
+        """Remove an id's text, or several. Its row is not used again."""
         ids = self.ids
         ends = ids.ends.copy()
         ends[row] = ids.starts[row]

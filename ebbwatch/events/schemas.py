@@ -49,7 +49,12 @@ class Control(Struct, omit_defaults=True, forbid_unknown_fields=True):
     details: dict[str, Any] = {}
 
 
-TICK = "tick"  # moves the partition's clock on to `time`
+TICK = "tick"  # moves the watermark on to `time`; `details["since"]` is the earliest time that the sender vouches for
+REWIND = "rewind"  # moves it back to `time`
+FORWARDED = "forwarded"  # `details["messages"]` were sent to other partitions, and belong on this one
 USE_MODEL = "use_model"  # `entity` is the id of a model in the store
 MARK = "mark"  # `entity` is an alert's id, and `details` what a person said of it
 ERASE = "erase"  # `details["key"]` is the namespace's secret
+
+# A sender that knows no sensor map says so in each reading and in its closing tick, with a field of this name.
+UNMAPPED = "ebbwatch_unmapped"

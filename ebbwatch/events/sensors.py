@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 from functools import cached_property
+from hashlib import sha256
 
+import msgspec
 import numpy as np
 from msgspec import Struct
 
@@ -29,6 +31,11 @@ class SensorMap:
 
     def __len__(self) -> int:
         return len(self.sensors)
+
+    @cached_property
+    def id(self) -> str:
+        """A checksum of the content."""
+        return sha256(msgspec.json.encode(self.sensors)).hexdigest()[:12]
 
     def find(self, sensor_ids: Texts) -> Ints:
         """Each sensor's place in `sensors`, or ABSENT."""

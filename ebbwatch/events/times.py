@@ -1,5 +1,6 @@
 """Inside ebbwatch a time is whole milliseconds since 1970, UTC."""
 
+import time
 from datetime import UTC, date, datetime, timedelta
 from zoneinfo import ZoneInfo
 
@@ -20,6 +21,10 @@ LATEST = 84_006 * DAY  # 2200
 LARGEST_EPOCH_SECONDS = 1e11  # the year 5138; as milliseconds, 1973
 
 Moment = datetime | date | str  # as a user gives one
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000
 
 
 def to_ms(moment: Moment, timezone: str = "UTC") -> int:

@@ -18,7 +18,7 @@ from ebbwatch.events.decoding import STREAMS
 from ebbwatch.events.sensors import SensorMap
 from ebbwatch.producers.kafka import ensure_topic, kafka_python_config, unreachable
 from ebbwatch.producers.publisher import InboxPublisher
-from ebbwatch.producers.routing import consumers_setup, keys_of, partitions_of
+from ebbwatch.producers.routing import FollowedMap, as_sent, keys_of, partitions_of
 from ebbwatch.settings import Settings, load_settings
 
 Id = str | int | UUID
@@ -27,7 +27,7 @@ Number = float | Decimal
 
 
 class InvalidEventError(EbbwatchError, ValueError):
-    """The event was not sent, because a consumer would reject it."""
+    """The event was not sent, because it is not well formed."""
 
 
 class DeliveryError(UnavailableError):
@@ -62,7 +62,7 @@ class Client:
 
             sensors = read_sensors(sensors)
         self._given_sensors = sensors
-        self._maps: dict[str, SensorMap] = {}  # of each stream that is open
+        self._maps: dict[str, FollowedMap] = {}  # of each stream that is open
         self._inboxes: dict[str, InboxPublisher] = {}
         self._failures: deque[tuple[str, bytes, Exception]] = deque()  # the producer's own thread adds to it
         self._lock = threading.Lock()
@@ -121,6 +121,7 @@ class Client:
         if not len(decoded.events):
             raise InvalidEventError(decoded.rejected.get(0, "That is a control record, and not an event."))
         entity, sensors = decoded.events.key, self._open(stream)
+        (value,) = as_sent(stream, sensors, [value])
         if self._producer is None:
             inbox = self._inboxes[stream]
             with self._lock:
@@ -178,10 +179,8 @@ class Client:
                     self._inboxes[stream] = InboxPublisher(self._settings, stream)
                 else:
                     ensure_topic(self._settings, stream)
-                self._maps[stream] = SensorMap()
-                if stream == "traffic":
-                    self._maps[stream] = self._given_sensors or consumers_setup(self._settings, stream).sensors
-            return self._maps[stream]
+                self._maps[stream] = FollowedMap(self._settings, stream, self._given_sensors)
+            return self._maps[stream]()
 
     def _encode(self, stream: str, event: Mapping[str, Any]) -> bytes:
         fields = dict(event) if stream == "records" else {name: v for name, v in event.items() if v is not None}

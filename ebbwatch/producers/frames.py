@@ -9,13 +9,16 @@ import numpy as np
 import polars as pl
 
 from ebbwatch.compiled import Ints
-from ebbwatch.engine.replay import closing_time
-from ebbwatch.events.schemas import TICK, Control
+from ebbwatch.engine.replay import spread
+from ebbwatch.engine.timeline import closing_time
+from ebbwatch.events.decoding import STREAMS
+from ebbwatch.events.schemas import TICK, UNMAPPED, Control
 from ebbwatch.events.sensors import SensorMap
 from ebbwatch.events.texts import Texts
-from ebbwatch.events.times import SECOND
+from ebbwatch.events.times import SECOND, now_ms
+from ebbwatch.events.timing import TOLERANCE_MS
 from ebbwatch.producers.publisher import Publisher
-from ebbwatch.producers.routing import partitions_of
+from ebbwatch.producers.routing import FollowedMap, is_unmapped
 from ebbwatch.progress import Progress
 
 ENTITY = {"traffic": "sensor_id", "orders": "customer_id", "records": "id"}
@@ -54,30 +57,38 @@ def send_frame(
     publisher: Publisher,
     stream: str,
     frame: pl.DataFrame,
-    sensors: SensorMap,
+    sensors: SensorMap | FollowedMap,
     pace: Pace | None = None,
     progress: Progress | None = None,
 ) -> None:
     """Queue events that are sorted by time."""
-    keys = frame[ENTITY[stream]].cast(pl.String)
-    if stream == "orders" and "order_id" in frame:  # as Orders.key
-        keys = keys.fill_null(frame["order_id"])
-    partitions = partitions_of(Texts.of_series(keys), sensors, publisher.partitions)
-    if sensors:
-        keys = keys.replace({sensor.sensor_id: sensor.road for sensor in sensors.sensors})
     at_once = ((start, min(start + BATCH_EVENTS, len(frame))) for start in range(0, len(frame), BATCH_EVENTS))
     for start, stop in pace.runs(event_times(frame, stream)) if pace else at_once:
-        frame[start:stop].write_ndjson(lines := io.BytesIO())
-        values = lines.getvalue().split(b"\n")[:-1]
-        publisher.send(partitions[start:stop].tolist(), keys[start:stop].to_list(), values)
+        _send_run(publisher, stream, frame[start:stop], sensors if isinstance(sensors, SensorMap) else sensors(), start)
         if pace:
             publisher.flush()  # a failure is raised now, not at the end of a long replay
         if progress:
             progress(stop, len(frame))
 
 
-def send_closing_tick(publisher: Publisher, stream: str, frame: pl.DataFrame) -> None:
-    """Move every partition's clock to just after the last event, as the end of a file run does."""
-    if len(frame):
-        end_ms = time.time_ns() // 1_000_000 if stream == "records" else closing_time(event_times(frame, stream))
-        publisher.send_control(Control(TICK, time=end_ms))
+def send_closing_tick(publisher: Publisher, stream: str, frame: pl.DataFrame, sensors: SensorMap) -> None:
+    """Move every partition to just after the last event, as the end of a file run does."""
+    times = np.array([now_ms()]) if stream == "records" else event_times(frame, stream)
+    if len(frame) and len(times := times[times <= now_ms() + TOLERANCE_MS]):
+        details = {"since": int(times[0])} | ({UNMAPPED: True} if is_unmapped(stream, sensors) else {})
+        publisher.send_control(Control(TICK, time=closing_time(times, STREAMS[stream].timing), details=details))
+
+
+def _send_run(publisher: Publisher, stream: str, run: pl.DataFrame, sensors: SensorMap, first_row: int) -> None:
+    keys = run[ENTITY[stream]].cast(pl.String)
+    if stream == "orders" and "order_id" in run:  # as Orders.key
+        keys = keys.fill_null(run["order_id"])
+    partitions = spread(
+        sensors.partitions(Texts.of_series(keys), publisher.partitions), publisher.partitions, first_row
+    )
+    if sensors:
+        keys = keys.replace({sensor.sensor_id: sensor.road for sensor in sensors.sensors})
+    if is_unmapped(stream, sensors):
+        run = run.with_columns(pl.lit(True).alias(UNMAPPED))
+    run.write_ndjson(lines := io.BytesIO())
+    publisher.send(partitions.tolist(), keys.to_list(), lines.getvalue().split(b"\n")[:-1])

@@ -2,18 +2,24 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from ebbwatch.errors import EbbwatchError, UnavailableError
+from ebbwatch.events.names import StreamName
 from ebbwatch.settings import Settings
 
 CONNECT_SECONDS = 6
 
 # Compaction keeps the latest value of each key. The lag bounds how long an erased one stays on the brokers' disks.
 COMPACTED = {"cleanup.policy": "compact", "max.compaction.lag.ms": str(24 * 3600 * 1000)}
-TOPIC_CONFIGS = {"rejects": COMPACTED, "scores": COMPACTED}
+# An event may not be dated later than its arrival, and only the broker can be trusted to say when that was.
+STAMP_SETTING, BROKERS_STAMP = "message.timestamp.type", "LogAppendTime"
+TOPIC_CONFIGS = {"rejects": COMPACTED, "scores": COMPACTED} | {
+    stream: {STAMP_SETTING: BROKERS_STAMP} for stream in get_args(StreamName)
+}
 ONE_PARTITION = ("alerts", "rejects")
 
 Answer = TypeVar("Answer")
@@ -111,6 +117,21 @@ class Cluster:
         entries = self._ask(lambda: self._admin.describe_configs([resource], **_PATIENCE)[resource].result())
         return {name: entry.value for name, entry in entries.items()}
 
+    def stamp_on_arrival(self, topic: str) -> str | None:
+        """Have the broker stamp the topic's messages from now on. Returns what to tell the user if it will not."""
+        from confluent_kafka import KafkaException
+        from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource  # type: ignore[attr-defined]
+
+        entry = ConfigEntry(STAMP_SETTING, BROKERS_STAMP, incremental_operation=AlterConfigOpType.SET)
+        resource = ConfigResource("topic", topic, incremental_configs=[entry])
+        try:
+            config = self._admin.describe_configs([resource], **_PATIENCE)[resource].result()
+            if config[STAMP_SETTING].value != BROKERS_STAMP:
+                self._admin.incremental_alter_configs([resource], **_PATIENCE)[resource].result()
+        except KafkaException as error:
+            return f"{senders_stamp(topic)} Kafka would not let ebbwatch do it: {error.args[0].str()}"
+        return None
+
     def replication(self, topic: str) -> tuple[int, int]:
         """The fewest copies of any partition, and the number of brokers."""
         cluster = self._ask(lambda: self._admin.list_topics(timeout=CONNECT_SECONDS / 2))
@@ -142,6 +163,36 @@ class Cluster:
 
 
 _PATIENCE: dict[str, Any] = {"request_timeout": CONNECT_SECONDS}
+
+
+def senders_stamp(topic: str) -> str:
+    return (
+        f"While senders stamp the messages of {topic}, a rebuild may take in an event that was rejected as dated "
+        f"ahead. Set {STAMP_SETTING}={BROKERS_STAMP} on it."
+    )
+
+
+def scan_topic(settings: Settings, name: str, offsets: Mapping[int, int]) -> Iterator[Any]:
+    """The messages of NAMESPACE.name, from an offset in some partitions to their ends."""
+    from confluent_kafka import Consumer, KafkaError, TopicPartition
+
+    topic, unread = settings.topic(name), set(offsets)
+    options = {"group.id": topic, "enable.auto.commit": False, "enable.partition.eof": True}
+    options |= {"fetch.wait.max.ms": 10, "auto.offset.reset": "earliest"}
+    with closing(Consumer(confluent_config(settings) | options)) as consumer:
+        consumer.assign([TopicPartition(topic, *position) for position in offsets.items()])
+        heard_at = time.monotonic()
+        while unread:
+            for message in consumer.consume(10_000, 0.02):
+                if not (error := message.error()):
+                    yield message
+                elif error.code() == KafkaError._PARTITION_EOF:
+                    unread.discard(message.partition())
+                else:
+                    raise unreachable(settings, error.str())
+                heard_at = time.monotonic()
+            if time.monotonic() - heard_at > 5 * CONNECT_SECONDS:
+                raise unreachable(settings, f"{topic} cannot be read")
 
 
 def topic_partitions(settings: Settings, name: str) -> int:

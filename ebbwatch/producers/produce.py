@@ -1,23 +1,28 @@
 """Filling a stream from files, from a frame or from the simulators."""
 
 import logging
-import time
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import polars as pl
 
-from ebbwatch.errors import EbbwatchError
+from ebbwatch.engine.timeline import closing_time
+from ebbwatch.errors import EbbwatchError, UnavailableError
+from ebbwatch.events.decoding import STREAMS
 from ebbwatch.events.files import Loaded, ReadOptions, Source, read_orders, read_readings, read_table
 from ebbwatch.events.files.tables import names_rows
 from ebbwatch.events.files.values.ids import parse_ids
 from ebbwatch.events.sensors import SensorMap
+from ebbwatch.events.times import now_ms
+from ebbwatch.events.timing import TOLERANCE_MS, why_ahead
 from ebbwatch.models.folder import Model
 from ebbwatch.producers.frames import ENTITY, Pace, event_times, send_closing_tick, send_frame
 from ebbwatch.producers.publisher import open_publisher
-from ebbwatch.producers.routing import consumers_setup
+from ebbwatch.producers.routing import FollowedMap, consumers_setup, has_store
 from ebbwatch.producers.simulated_feeds import simulated_feed
 from ebbwatch.progress import Progress
 from ebbwatch.settings import Settings
+from ebbwatch.state import open_store, queries
 
 log = logging.getLogger(__name__)
 
@@ -58,10 +63,16 @@ def produce(
     frame = loaded.frame.with_columns(history=True) if history else loaded.frame
     if stream == "traffic":
         log.info("Readings are keyed by %s.", "road" if setup.sensors else "sensor, as no sensor map is known")
+    times, followed = event_times(frame, stream), FollowedMap(settings, stream, setup.sensors)
+    if not speed and (ahead := times[times > now_ms() + TOLERANCE_MS]).size:
+        log.warning("%s of the events will be rejected. %s", f"{len(ahead):,}", why_ahead(ahead[0] - now_ms()))
     with open_publisher(settings, stream) as publisher:
-        pace = Pace(speed, int(event_times(frame, stream)[0])) if speed and len(frame) else None
-        send_frame(publisher, stream, frame, setup.sensors, pace, progress)
-        send_closing_tick(publisher, stream, frame)
+        # A replay does not wait years for the strays at its end.
+        paced = int(times.searchsorted(closing_time(times, STREAMS[stream].timing))) if speed and len(frame) else 0
+        if speed and paced:
+            send_frame(publisher, stream, frame[:paced], followed, Pace(speed, int(times[0])), progress)
+        send_frame(publisher, stream, frame[paced:], followed, None, None if paced else progress)
+        send_closing_tick(publisher, stream, frame, followed())
         return Produced(len(frame), len(loaded.rejects), loaded.duplicates, publisher.flush())
 
 
@@ -76,18 +87,20 @@ def produce_simulated(
 ) -> Produced:
     """Send simulated history up to now. With `speed`, carry on from there until interrupted."""
     _check(stream, speed)
-    sensors = consumers_setup(settings, stream, sensors, model).sensors
-    now_ms = time.time_ns() // 1_000_000
-    past, future = simulated_feed(stream, now_ms)
+    if speed and speed > 1 and stream != "records":
+        _check_only_simulated(settings, stream)
+    followed = FollowedMap(settings, stream, consumers_setup(settings, stream, sensors, model).sensors)
+    start_ms = now_ms()
+    past, future = simulated_feed(stream, start_ms)
     with open_publisher(settings, stream) as publisher:
-        send_frame(publisher, stream, past, sensors, progress=progress)
-        send_closing_tick(publisher, stream, past)
+        send_frame(publisher, stream, past, followed, progress=progress)
+        send_closing_tick(publisher, stream, past, followed())
         produced = Produced(len(past), ends=publisher.flush())
         if speed:
             log.info("Sent %s simulated events of history. Carrying on live; Ctrl-C stops.", f"{len(past):,}")
-            pace = Pace(speed, now_ms)
+            pace = Pace(speed, start_ms)
             for frame in future:
-                send_frame(publisher, stream, frame, sensors, Pace(speed, 0) if stream == "records" else pace)
+                send_frame(publisher, stream, frame, followed, Pace(speed, 0) if stream == "records" else pace)
         return produced
 
 
@@ -96,6 +109,16 @@ def _check(stream: str, speed: float | None) -> None:
         raise EbbwatchError(f"There is no stream called {stream!r}. Give one of {', '.join(ENTITY)}.")
     if speed is not None and not 0 < speed < float("inf"):
         raise EbbwatchError("--speed must be above 0: 1 is real time, and 60 is an hour a minute.")
+
+
+def _check_only_simulated(settings: Settings, stream: str) -> None:
+    if has_store(settings):
+        with suppress(UnavailableError), open_store(settings) as store:  # the consumers refuse it too, event by event
+            if any(head.has_events and not head.simulated for head in queries.heads(store, stream)):
+                raise EbbwatchError(
+                    f"Above --speed 1 a simulation runs ahead of the clock, and {settings.topic(stream)} holds real "
+                    "events. Give it an EBBWATCH_NAMESPACE of its own."
+                )
 
 
 def _read_records(source: Source, options: ReadOptions, model: Model | None) -> Loaded:

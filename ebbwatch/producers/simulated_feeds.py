@@ -39,14 +39,14 @@ def simulated_feed(stream: str, now_ms: int) -> tuple[pl.DataFrame, Iterator[pl.
 def _road_day(number: int) -> pl.DataFrame:
     from ebbwatch.producers.simulated_roads import simulate_roads
 
-    return simulate_roads(number * DAY, 1, seed=number).readings
+    return simulate_roads(number * DAY, 1, seed=number).readings.with_columns(simulated=True)
 
 
 def _shop(number: int) -> pl.DataFrame:
     from ebbwatch.producers.simulated_shop import simulate_shop
 
     orders = simulate_shop(number * _SHOP_DAYS * DAY, _SHOP_DAYS, customers=SHOP_CUSTOMERS, seed=number).orders
-    return orders.with_columns(pl.col("customer_id", "order_id") + f"-{number}")
+    return orders.with_columns(pl.col("customer_id", "order_id") + f"-{number}", simulated=True)
 
 
 def _records(number: int) -> pl.DataFrame:

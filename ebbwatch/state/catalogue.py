@@ -1,7 +1,6 @@
 """What a namespace's partitions share. Models and sensor maps are kept by checksum, so any worker can load them."""
 
 import secrets
-from hashlib import sha256
 from weakref import WeakKeyDictionary
 
 import msgspec
@@ -59,11 +58,9 @@ class Catalogue:
                 del self._models[model_id]
 
     def add_sensors(self, sensors: SensorMap) -> str:
-        content = msgspec.json.encode(sensors.sensors)
-        map_id = sha256(content).hexdigest()[:12]
-        self._store.put_if_absent("maps", map_id, content)
-        self._maps.setdefault(map_id, sensors)
-        return map_id
+        self._store.put_if_absent("maps", sensors.id, msgspec.json.encode(sensors.sensors))
+        self._maps.setdefault(sensors.id, sensors)
+        return sensors.id
 
     def sensors(self, map_id: str) -> SensorMap:
         if map_id not in self._maps:

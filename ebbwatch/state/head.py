@@ -7,7 +7,7 @@ import msgspec
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.times import NO_TIME
 
-FORMAT = 2
+FORMAT = 3
 
 # The views that the engine keeps for every stream, by alert id.
 ALERTS = "alerts"  # the latest version of each recent alert, ranked by opening time in milliseconds
@@ -18,13 +18,17 @@ SCORES = "scores"  # the orders processor's view, by customer
 # The lanes of the outbox that every stream has. Each route adds one.
 ALERTS_LANE = "alerts"
 ARCHIVE_LANE = "archive"  # rejects, scores and erasures
+FORWARD_LANE = "forward"  # events that belong on other partitions
 
 
 class Head(msgspec.Struct):
     format: int = FORMAT
     counts: dict[str, int] = {}  # events by outcome, since the partition began
-    clock: int = NO_TIME
-    last_event: int = NO_TIME  # the clock when the last event came; ticks do not move it
+    clock: int = NO_TIME  # the watermark
+    last_event: int = NO_TIME  # the time of the newest event whose date the partition believes
+    timeline: list[tuple[int, int, int, bool, bool]] = []  # its stretches
+    simulated: bool = False  # every event so far has said that it is simulated
+    forwarded: dict[int, int] = {}  # by the partition that it came from: the serial of the last forwarded event
     model: str | None = None  # in use; an id in the catalogue
     previous_model: str | None = None  # where a rollback goes
     launch_model: str | None = None  # the last that a worker was started with
@@ -37,6 +41,11 @@ class Head(msgspec.Struct):
     gap_at_s: float = 0  # the wall time when a gap in the log was last found
     rejects_checked: list[int] = []  # offsets in the rejects topic, before which none lies ahead of this partition
     monitor: dict[str, Any] = {}  # the monitor's notes, in partition 0
+
+    @property
+    def has_events(self) -> bool:
+        applied = any(count for outcome, count in self.counts.items() if outcome != "rejected")
+        return applied or self.last_event > NO_TIME
 
     @property
     def models(self) -> set[str]:
@@ -55,7 +64,8 @@ class Head(msgspec.Struct):
                 f"The stored state has format {fields['format']}, and this release reads up to {FORMAT}. "
                 "Upgrade ebbwatch."
             )
-        return msgspec.convert(fields | {"format": FORMAT}, cls)  # an owner's next commit is in this format
+        # An owner's next commit is in this format.
+        return msgspec.convert(fields | {"format": FORMAT}, cls, str_keys=True)
 
 
 class Letter(msgspec.Struct, array_like=True):

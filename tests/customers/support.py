@@ -59,11 +59,11 @@ class Till:
         self.alerts += self.partition.tick(at(day)).alerts
 
     def control(self, action, entity="", **fields):
-        self.processor.control(Control(action, entity, **fields), self.partition.clock.now)
+        self.processor.control(Control(action, entity, **fields), self.partition.watermark.now)
         self.refresh()
 
     def refresh(self):
-        while changes := self.processor.refresh(self.partition.clock.now):
+        while changes := self.processor.refresh(self.partition.watermark.now):
             for change in changes:
                 self.view |= zip(change.keys, map(msgspec.json.decode, change.values), strict=True)
                 for key in change.removed:
@@ -75,7 +75,8 @@ class Till:
         self._load()
 
     def rows(self):
-        return ranked(customer_rows(self.processor.books, self.processor.scorer, self.partition.clock.now, True))
+        now = max(self.partition.watermark.now, self.partition.watermark.newest_event + 1)  # as an export has it
+        return ranked(customer_rows(self.processor.books, self.processor.scorer, now, True))
 
     def row(self, customer="ann", *names):
         row = self.rows().filter(customer_id=customer).row(0, named=True)

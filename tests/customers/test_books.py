@@ -188,18 +188,17 @@ def test_currencies_are_added_only_with_rates(model):
         till.restart(Setup(None, {"currency": "EUR"}))
 
 
-def test_an_order_beyond_the_ledger_is_taken_only_by_a_first_load():
+def test_an_order_beyond_the_ledger_is_refused_once_its_time_is_folded():
     till = Till()
     till.tick(1_000)
     old = weekly("ann", 100)
-    assert till.send(old[0]) == {"rejected": 1}
-    assert "over 400 days old" in till.reasons[0]
-
     history = [event | {"history": True} for event in old]
     assert till.send(*history) == {"applied": 100}
     till.tick(1_005)
     assert len(till.processor.books.orders_of(0)) == 13
     assert till.send(*history) == {"rejected": 87, "duplicate": 13}
+    assert till.send(old[0]) == {"rejected": 1}
+    assert "over 400 days old" in till.reasons[-1]
     assert till.row("ann", "orders", "net_spend", "repeat_days") == (100, 10_000, 99)
 
 
@@ -245,10 +244,10 @@ def test_an_erased_customer_leaves_no_trace_and_stays_away(model):
     assert secret not in {alert.entity for alert in till.alerts}
 
 
-def test_a_customer_whose_only_order_was_rejected_is_no_customer(model):
+def test_a_customer_whose_only_order_lies_ahead_is_no_customer_yet(model):
     till = Till(model)
     till.tick(1_000)
-    till.send(order(1_000), *[order(0, f"c{n}") for n in range(50)])
+    till.send(*[order(day) for day in range(970, 1_001)], *[order(1_400, f"c{n}") for n in range(50)])
     till.restart()
     till.control("erase", "c49", details={"key": "0123"})
     assert sum(till.processor.gauges(at(1_000))["segment_customers"].values()) == 1

@@ -1,7 +1,6 @@
 """Alerts, timers and the scores view."""
 
 from collections import Counter
-from datetime import timedelta
 
 import numpy as np
 import polars as pl
@@ -189,11 +188,11 @@ def test_gauges_add_up_to_the_rows_even_after_a_restart(shop, model):
         till.restart()
 
 
-def test_the_daily_sweep_is_spread_over_the_day(model):
-    till = Till(model)
+def test_every_row_is_rescored_when_the_local_day_changes(model):
+    till = Till(model, timezone="Asia/Tokyo")  # whose midnight is 15:00 UTC
     till.send(*[order(0, f"c{n}") for n in range(2_400)])
-    till.refresh()
-    till.tick(1 / 24)
-    (change,) = till.processor.refresh(at(1 / 24))
-    assert 50 < len(change.keys) < 150
-    assert to_datetime(till.processor.next_timer()) == to_datetime(at(0)) + timedelta(minutes=70)
+    for hour, as_of in (14, "2023-01-01T00:00:00.001000Z"), (16, "2023-01-01T16:00:00Z"):
+        till.refresh()
+        till.tick(hour / 24)
+        till.refresh()
+        assert {row["as_of"] for row in till.view.values()} == {as_of}

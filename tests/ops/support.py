@@ -17,7 +17,6 @@ from ebbwatch.engine.processor import Effects, Processor, Setup
 from ebbwatch.events.alerts import Alert
 from ebbwatch.events.decoding import ORDERS
 from ebbwatch.events.schemas import Control
-from ebbwatch.events.times import HOUR
 from ebbwatch.producers.kafka import confluent_config
 from ebbwatch.producers.publisher import open_publisher
 from ebbwatch.settings import Settings
@@ -30,7 +29,7 @@ SECRET = "whsec_" + "c2VjcmV0" * 4
 class Scripted(Processor):
     """Applies every event, and raises the alert that a control describes."""
 
-    stream, max_step_ms = ORDERS, HOUR
+    stream = ORDERS
 
     def process(self, events, clock):
         return Effects(outcomes=np.zeros(len(events), np.uint8))

@@ -8,6 +8,7 @@ import pytest
 
 from devtools.servers import Kafka, Redis
 from ebbwatch.engine.processor import Setup
+from ebbwatch.events.files import read_sensors
 from ebbwatch.events.sensors import SensorMap
 from ebbwatch.models.folder import Model
 from ebbwatch.producers.publisher import open_publisher
@@ -32,7 +33,8 @@ def job(stream, shop, shop_model, tmp_path):
         return shop, Setup(Model.load(shop_model)), ["--model", shop_model]
     roads = simulate_roads(NOON, 4, roads=4, sensors_per_road=4, interval_s=180)
     pl.DataFrame(msgspec.to_builtins(roads.sensors.sensors)).write_csv(tmp_path / "sensors.csv")
-    return roads.readings, Setup(given_sensors=roads.sensors), ["--sensors", tmp_path / "sensors.csv"]
+    setup = Setup(given_sensors=read_sensors(tmp_path / "sensors.csv"))
+    return roads.readings, setup, ["--sensors", tmp_path / "sensors.csv"]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from ebbwatch.engine.engine import Engine
-from ebbwatch.engine.messages import Messages
 from ebbwatch.engine.processor import Setup
 from ebbwatch.engine.processors import processor_for
 from ebbwatch.events.decoding import MAX_EVENT_BYTES
@@ -19,7 +18,7 @@ from ebbwatch.settings import Settings
 from ebbwatch.state import open_store
 from ebbwatch.state.journal import Journal, digest
 from ebbwatch.state.store import Shard
-from tests.support import NOON
+from tests.support import NOON, batch
 
 EVENT = f'"timestamp": {NOON}, "customer_id": "1", "sensor_id": "M1-01"'
 BAD = {
@@ -58,7 +57,7 @@ class Stream:
             for end in ends:
                 for is_lost in [True, False] if end in crashes else [False]:
                     start = max(engine.owned[0].offset, 0)
-                    engine.owned[0].process(Messages(0, messages[start:end], end, str, lambda _: NOON))
+                    engine.owned[0].process(batch(messages[start:end], start=start))
                     if is_lost:
                         engine = Engine(kind, store, self._setup, 1)
                         engine.claim(0)

@@ -15,4 +15,4 @@ _EVENT = {"timestamp": "2024-03-04T12:00:00Z", "customer_id": "a", "amount": 1, 
 
 for kind in map(processor_for, ("orders", "traffic")):
     for partition in replay(kind, Setup(), kind.stream.decode([json.dumps(_EVENT).encode()] * 20).events).partitions:
-        partition.processor.refresh(partition.clock.now)
+        partition.processor.refresh(partition.watermark.now)

@@ -51,7 +51,7 @@ def test_a_stream_ends_as_a_file_run_does(settings, drain, stream):
     assert counts == {outcome: count for outcome, count in expected.counts.items() if count}
     assert sorted(map(msgspec.json.encode, alerts)) == sorted(map(msgspec.json.encode, expected.alerts))
     with open_store(settings) as store:
-        assert {partition.clock.now for partition in read_partitions(store, kind)} == {events.time[-1] + 1}
+        assert {partition.watermark.now for partition in read_partitions(store, kind)} == {events.time[-1] + 1}
 
 
 def test_the_consumers_map_and_time_zone_are_used(embedded_settings, drain, cli):

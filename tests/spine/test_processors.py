@@ -9,7 +9,6 @@ import polars as pl
 import pytest
 
 from ebbwatch.engine.engine import Engine
-from ebbwatch.engine.messages import Messages
 from ebbwatch.engine.processor import Setup
 from ebbwatch.engine.processors import processor_for
 from ebbwatch.events.schemas import TICK, Control
@@ -24,6 +23,7 @@ from ebbwatch.state.head import Head
 from ebbwatch.state.journal import Journal, digest
 from ebbwatch.state.sqlite_store import SqliteStore
 from ebbwatch.state.store import Shard
+from tests.support import batch
 
 START = to_ms("2024-03-04")
 POISON = [b"\xff", b"[]", None, b'{"timestamp": "2024-03-', b'{"amount": NaN}']
@@ -84,9 +84,9 @@ def run(case, tmp_path_factory):
                 if engine is None or restart():
                     engine = Engine(processor_for(case.stream), store, case.setup, 1)
                     assert max(engine.claim(0), 0) == start
-                batch = messages[start : start + sizes()]
-                start += len(batch)
-                alerts += engine.step([Messages(0, batch, start, str, lambda _: START)]).alerts
+                values = messages[start : start + sizes()]
+                alerts += engine.step([batch(values, start=start, arrival_ms=START + 999 * DAY)]).alerts
+                start += len(values)
             while engine.stale:
                 engine.step(settling=True)
             saved = store.read(Shard(case.stream, 0))

@@ -8,7 +8,6 @@ import pytest
 from ebbwatch.engine import engine as engine_module
 from ebbwatch.engine import saving
 from ebbwatch.engine.engine import Engine
-from ebbwatch.engine.messages import Messages
 from ebbwatch.engine.processor import Effects, Processor, Setup
 from ebbwatch.errors import UnavailableError
 from ebbwatch.events.decoding import ORDERS
@@ -20,6 +19,7 @@ from ebbwatch.state import open_store
 from ebbwatch.state.catalogue import Catalogue
 from ebbwatch.state.journal import Journal
 from ebbwatch.state.store import Shard
+from tests import support
 from tests.support import NOON
 
 SHARDS = [Shard("orders", number) for number in range(3)]
@@ -28,7 +28,7 @@ SHARDS = [Shard("orders", number) for number in range(3)]
 class Listing(Processor):
     """Keeps the time of each event. Guests' orders belong on any partition."""
 
-    stream, max_step_ms = ORDERS, HOUR
+    stream = ORDERS
 
     def process(self, events, clock):
         self.state.facts["times"] = self.state.facts.get("times", []) + events.time.tolist()
@@ -45,7 +45,7 @@ def started(store):
 
 def batch(partition, *values):
     values = [value if isinstance(value, Control) else {"timestamp": value, "amount": 1} for value in values]
-    return Messages(partition, list(map(msgspec.json.encode, values)), len(values), str, lambda _: NOON)
+    return support.batch(list(map(msgspec.json.encode, values)), partition)
 
 
 def times(store):
@@ -58,7 +58,7 @@ def test_batches_that_are_decoded_together_keep_their_own_events_controls_and_re
     assert times(store) == [[NOON], None, [NOON + 2]]
     assert [owned.head.clock == NOON + HOUR for owned in engine.owned.values()] == [False, False, True]
     letters = store.outbox("archive", SHARDS)
-    assert [msgspec.json.decode(letters[shard][0][1])[2]["origin"] for shard in letters] == ["1", "0"]
+    assert [msgspec.json.decode(letters[shard][0][1])[2]["origin"] for shard in letters] == ["test[0]@1", "test[2]@0"]
 
 
 def test_a_new_model_brings_its_time_zone_to_the_rest_of_the_batch(store):

@@ -11,7 +11,6 @@ from ebbwatch.consumers import worker as worker_module
 from ebbwatch.consumers.commands import submit
 from ebbwatch.consumers.worker import Worker
 from ebbwatch.engine.engine import Engine
-from ebbwatch.engine.messages import Messages
 from ebbwatch.engine.processor import Effects, Processor, Setup
 from ebbwatch.engine.stored import read_partitions
 from ebbwatch.errors import EbbwatchError
@@ -24,13 +23,13 @@ from ebbwatch.state import open_store, queries
 from ebbwatch.state.catalogue import Catalogue
 from ebbwatch.state.head import MARKS, OPEN_ALERTS
 from ebbwatch.state.store import Shard
-from tests.support import NOON, order, send
+from tests.support import NOON, batch, order, send
 
 
 class Counting(Processor):
     """Counts each customer's events, and alerts a second after a partition's last."""
 
-    stream, max_step_ms = ORDERS, HOUR
+    stream = ORDERS
 
     def process(self, events, clock):
         for customer in events.entity.to_list():
@@ -65,7 +64,7 @@ def drain(settings):
 
 def feed(engine, *values):
     encoded = [value if isinstance(value, bytes) else msgspec.json.encode(value) for value in values]
-    return engine.step([Messages(0, encoded, max(engine.owned[0].offset, 0) + len(values), str, lambda _: NOON)])
+    return engine.step([batch(encoded, start=max(engine.owned[0].offset, 0))])
 
 
 def test_a_restart_goes_on_from_the_stored_offset(settings):

@@ -106,7 +106,7 @@ class Stream:
         return self
 
     def control(self, control):
-        self.alerts += self.partition.processor.control(control, self.partition.clock.now).alerts
+        self.alerts += self.partition.processor.control(control, self.partition.watermark.now).alerts
         return self
 
     def restart(self):
@@ -117,7 +117,7 @@ class Stream:
 
     @property
     def health(self):
-        counts = self.partition.processor.gauges(self.partition.clock.now)["sensors"]
+        counts = self.partition.processor.gauges(self.partition.watermark.now)["sensors"]
         return {label: count for label, count in counts.items() if count}
 
     def _load(self):

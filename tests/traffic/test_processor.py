@@ -140,7 +140,7 @@ def test_a_road_that_changes_everywhere_is_drift_and_a_rush_hour_is_not(factor):
     readings = scale(calm(16, 10, 1800), at(14) < TIME, speed=factor)
     stream, drift, drifted = Stream(), Drift(), []
     for _, hour in readings.group_by(TIME.dt.truncate("1h"), maintain_order=True):
-        now_ms = stream.send(hour).partition.clock.now
+        now_ms = stream.send(hour).partition.watermark.now
         head = Head(model="one", last_event=now_ms, gauges=stream.partition.processor.gauges(now_ms))
         if now_ms > to_ms(at(9)):
             drifted += drift.look("traffic", [head])
@@ -149,7 +149,7 @@ def test_a_road_that_changes_everywhere_is_drift_and_a_rush_hour_is_not(factor):
 
 def test_views_show_health_and_the_last_hours():
     stream = until(at(2, 12), change(calm(), during(at(2, 11), 90, "S2"), speed=999.0))
-    processor, clock = stream.partition.processor, stream.partition.clock.now
+    processor, clock = stream.partition.processor, stream.partition.watermark.now
     (view,) = processor.refresh(clock)
     rows = {key: msgspec.json.decode(row, type=SensorRow) for key, row in zip(view.keys, view.values, strict=True)}
     assert (rows["S2"].health, rows["S2"].why, rows["S1"].health) == ("faulty", "impossible values", "healthy")

@@ -6,6 +6,8 @@ import msgspec
 import numpy as np
 
 from ebbwatch.consumers.monitor.episodes import MODEL_DRIFT, Finding, Findings
+from ebbwatch.engine.timeline import stream_time
+from ebbwatch.events.decoding import STREAMS
 from ebbwatch.events.times import HOUR, NO_TIME
 from ebbwatch.state.head import Head
 from ebbwatch.state.queries import total_gauges
@@ -60,7 +62,8 @@ class Drift(msgspec.Struct):
             if (model := models.pop()) != self.model:
                 self.model, self.drifted = model, False
                 self.signals, self.totals, self.first, self.latest = {}, {}, [], []
-            if model and (newest_ms := max(head.last_event for head in heads)) >= self.sampled_ms + HOUR:
+            newest_ms = stream_time(heads, STREAMS[stream].timing).newest_event
+            if model and newest_ms > NO_TIME and abs(newest_ms - self.sampled_ms) >= HOUR:  # time can be rewound
                 self._sample(heads, newest_ms)
         if not self.drifted:
             return {}

@@ -11,7 +11,7 @@ from ebbwatch.events.alerts import Reject
 from ebbwatch.events.decoding import STREAMS
 from ebbwatch.producers.kafka import Cluster
 from ebbwatch.producers.publisher import open_publisher
-from ebbwatch.producers.routing import keys_of, partitions_of
+from ebbwatch.producers.routing import as_sent, keys_of, partitions_of
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store
 from ebbwatch.state.store import Store
@@ -74,6 +74,7 @@ def _send_again(settings: Settings, store: Store, rejects: Mapping[str, Reject])
             entities = decoded.events.key
             with open_publisher(settings, stream) as publisher:
                 homes = partitions_of(entities, setup.sensors, publisher.partitions)
-                publisher.send(homes.tolist(), keys_of(entities, setup.sensors), [payload for _, payload in sound])
+                values = as_sent(stream, setup.sensors, [payload for _, payload in sound])
+                publisher.send(homes.tolist(), keys_of(entities, setup.sensors), values)
             sent += [key for key, _ in sound]
     return sent

@@ -5,10 +5,9 @@ it rebuilds a lost Redis. A receipt lasts as long as that can happen.
 """
 
 import re
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import cache
 from itertools import repeat
 from zlib import crc32
@@ -18,7 +17,7 @@ import msgspec
 from ebbwatch.events.alerts import Reject
 from ebbwatch.events.decoding import STREAMS
 from ebbwatch.events.ids import clean_id
-from ebbwatch.producers.kafka import CONNECT_SECONDS, Cluster, confluent_config, unreachable
+from ebbwatch.producers.kafka import Cluster, scan_topic
 from ebbwatch.producers.publisher import BY_KEY, KafkaPublisher
 from ebbwatch.settings import Settings
 from ebbwatch.state.catalogue import Catalogue
@@ -172,28 +171,13 @@ class RejectsTopic(Rejects):
 
 def read_topic(settings: Settings, offsets: Sequence[int]) -> dict[str, bytes]:
     """The latest value of each key of the rejects topic, from an offset in each partition."""
-    from confluent_kafka import Consumer, KafkaError, TopicPartition
-
-    topic, unread = settings.topic("rejects"), set(range(len(offsets)))
-    options = {"group.id": topic, "enable.auto.commit": False, "enable.partition.eof": True}
-    options |= {"fetch.wait.max.ms": 10, "auto.offset.reset": "earliest"}
     kept: dict[str, bytes] = {}
-    with closing(Consumer(confluent_config(settings) | options)) as consumer:
-        consumer.assign([TopicPartition(topic, *position) for position in enumerate(offsets)])
-        heard_at = time.monotonic()
-        while unread:
-            for message in consumer.consume(10_000, 0.02):
-                if (error := message.error()) and error.code() != KafkaError._PARTITION_EOF:
-                    raise unreachable(settings, error.str())
-                heard_at, key = time.monotonic(), (message.key() or b"").decode(errors="replace")
-                if error:
-                    unread.discard(message.partition())
-                elif (body := message.value()) is None:
-                    kept.pop(key, None)
-                else:
-                    kept[key] = body
-            if time.monotonic() - heard_at > 5 * CONNECT_SECONDS:
-                raise unreachable(settings, f"{topic} cannot be read")
+    for message in scan_topic(settings, "rejects", dict(enumerate(offsets))):
+        key = (message.key() or b"").decode(errors="replace")
+        if (body := message.value()) is None:
+            kept.pop(key, None)
+        else:
+            kept[key] = body
     return kept
 
 

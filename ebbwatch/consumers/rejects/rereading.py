@@ -5,7 +5,6 @@ The setting that refused it may have been put right since. It would then count t
 
 from bisect import bisect_left
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from typing import Any
 
 from ebbwatch.consumers.rejects.kept import checksum, checksum_of, decoded, place_of, read_topic
@@ -49,14 +48,11 @@ class Rereading:
         return [self._sift(batch, owned[batch.partition]) for batch in batches if batch.partition in owned]
 
     def _sift(self, batch: Messages, owned: OwnedPartition[Any]) -> Messages:
-        def offset_at(position: int) -> int:
-            return int(batch.origin(position).rpartition("@")[2])
-
         ahead, positions, found = self._ahead.get(batch.partition, []), range(len(batch.values)), set()
         while ahead and ahead[-1][0] < batch.next_offset:
             offset, expected = ahead.pop()
-            at = bisect_left(positions, offset, key=offset_at)
-            if at in positions and offset_at(at) == offset and checksum(batch.values[at] or b"") == expected:
+            at = bisect_left(batch.offsets, offset)
+            if at in positions and batch.offsets[at] == offset and checksum(batch.values[at] or b"") == expected:
                 found.add(at)
         if not ahead:
             self._ahead.pop(batch.partition, None)
@@ -66,5 +62,4 @@ class Rereading:
         orders = ORDERS.decode([batch.values[at] for at in suspects])
         again = {suspects[at] for at in orders.positions[orders.events.order_id.sizes == 0].tolist()}
         owned.partition.counts[Outcome.REJECTED] += len(again)
-        kept = [at for at in positions if at not in again]
-        return replace(batch, values=[batch.values[at] for at in kept], origin=lambda at: batch.origin(kept[at]))
+        return batch.pick([at for at in positions if at not in again])

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ebbwatch.compiled import Rows
+from ebbwatch.compiled import Ints, Rows
 from ebbwatch.engine.orders.books import Books
 from ebbwatch.engine.orders.loop import GONE, MORE_UNUSUAL, OVERDUE, RETURNED, SETTLED, UNUSUAL
 from ebbwatch.events.alerts import Alert, Status
@@ -67,6 +67,23 @@ class Wording:
             )
             alerts.append(alert)
         return alerts
+
+    def withdrawn(self, kind: str, customers: Ints, started: Ints) -> list[Alert]:
+        return [
+            Alert.of(
+                kind,
+                "resolved",
+                entity,
+                time_ms=started_ms,
+                started_ms=started_ms,
+                severity="warning",
+                score=0,
+                summary=f"The alert about customer {entity} is withdrawn: the stream had followed a wrong date.",
+                evidence={"outcome": "wrong_time"},
+                model=self.model_id,
+            )
+            for entity, started_ms in zip(self.books.customers.ids[customers].to_list(), started.tolist(), strict=True)
+        ]
 
     def _overdue(self, profiles: Rows) -> list[Words]:
         assert self.scorer is not None  # with no model nobody is overdue

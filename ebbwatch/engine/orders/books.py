@@ -7,11 +7,12 @@ import numpy as np
 from ebbwatch.compiled import Bools, Ints, Rows
 from ebbwatch.events.columns import Orders
 from ebbwatch.events.texts import Texts
+from ebbwatch.events.times import DAY, NO_TIME
 from ebbwatch.models.customers import ledger as tables
 from ebbwatch.models.customers.days import midnights
 from ebbwatch.models.customers.ledger import NONE, SHORT_LIST, Ledger, Postings, identities, index_long_lists
 from ebbwatch.models.customers.money import Money, currency_code
-from ebbwatch.models.customers.profiles import instants, profiles_at
+from ebbwatch.models.customers.profiles import WINDOW_DAYS, instants, profiles_at
 from ebbwatch.models.site import Site
 from ebbwatch.state.tables import State
 
@@ -78,6 +79,29 @@ class Books:
     def takings(self) -> Rows:
         return np.asarray(self._takings.rows[self._takings.rows["day"] != 0])
 
+    def times(self) -> Ints:
+        """When orders were placed, in order, as far as the books still tell."""
+        folded = self._folded.rows
+        times = np.concatenate([self._entries.rows["time"], folded["first_purchase"], folded["through"]])
+        return np.sort(times[times > 0])
+
+    @property
+    def folded_through(self) -> Ints:
+        """Each customer's newest order that has left the ledger."""
+        return np.array(self._folded.rows["through"][: len(self.customers)])
+
+    def distrust_folded(self, clock: int) -> None:
+        customers = np.flatnonzero(is_too_recent_to_fold(self.folded_through, clock))
+        self._folded.rows["too_early"][customers] = self._folded.dirty[customers] = True
+
+    def awaiting_history(self) -> Ints:
+        """`folded_through` where orders were folded too early and have not begun to come back; else NO_TIME."""
+        through = np.where(self._folded.rows["too_early"][: len(self.customers)], self.folded_through, NO_TIME)
+        for customer in np.flatnonzero(through > NO_TIME).tolist():
+            if (self.orders_of(customer)["time"] <= through[customer]).any():
+                through[customer] = NO_TIME
+        return through
+
     def erase(self, customer: int) -> None:
         for at in self._entry_numbers(customer):
             self._entries.rows[at] = (0, 0, 0, 0, self._pool.rows["free"][0])
@@ -113,6 +137,11 @@ class Books:
         self._lookup[-1] = room
         self._reserve(orders=0)
         index_long_lists(self.ledger, long)
+
+
+def is_too_recent_to_fold(times: Ints, clock: int) -> Bools:
+    """Such orders belong in the windows of their customers' scores."""
+    return times > max(clock - max(WINDOW_DAYS) * DAY, NO_TIME)
 
 
 def blanked(ids: Texts, where: Bools) -> Texts:

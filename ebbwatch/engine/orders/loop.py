@@ -19,7 +19,7 @@ from ebbwatch.models.customers.ledger import (
     lookup_is_full,
     take,
 )
-from ebbwatch.models.customers.profiles import describe
+from ebbwatch.models.customers.profiles import WINDOW_DAYS, describe
 from ebbwatch.models.customers.watch import LEAST_GAPS, USUAL, judge, patience_days, shop_pace
 
 SLOT_MS = 10 * MINUTE
@@ -29,6 +29,7 @@ FRESH_MS = 7 * DAY  # an older order is booked, but it is too late to raise an a
 DAILY_SHARE, LONGEST_WAIT_MS, ALERTS_AT_ONCE = 0.01, 2 * DAY, 4
 # While the whole shop is silent, nobody is overdue until this many times their patience, and then at a trickle.
 SILENT_PATIENCE, SILENT_DAILY_SHARE, SILENT_LONGEST_WAIT_MS = 4, 0.001, 14 * DAY
+LEAP_MS = SPAN - max(WINDOW_DAYS) * DAY  # folding early by less than this changes no window
 GUEST = 4  # beside what `book` returns
 
 # Each slice of the day has a chain of customers. Its links are small, so that passing over them is cheap.
@@ -44,6 +45,10 @@ SWEEP = np.dtype(
         ("ration_spent_until", "<i8"),
         ("trickle_spent_until", "<i8"),
         ("quiet_until", "<i8"),  # the end of loaded history
+        # Folding cannot be undone, so time that the clock has leapt over does not age an order until `leapt_until`.
+        ("clock", "<i8"),
+        ("leapt", "<i8"),
+        ("leapt_until", "<i8"),
         # Guests have no ledger. These spans keep a file that is loaded again from adding to the takings again.
         ("guests_loaded_before", "<i8"),
         ("guests_loaded", "<i8"),
@@ -53,7 +58,7 @@ SWEEP = np.dtype(
     ]
 )
 BLANK_SWEEP = {"next": NEVER, "visiting": NONE, "first_live_guest": NEVER} | dict.fromkeys(
-    ("quiet_until", "guests_loaded_before", "guests_loaded", "last_live_guest"), NO_TIME
+    ("quiet_until", "clock", "guests_loaded_before", "guests_loaded", "last_live_guest"), NO_TIME
 )
 GUEST_ORDER = np.dtype([("identity", "<i8")])  # a ring of the latest, so that an update counts once if its day moves
 GUEST_ORDERS = 1_024
@@ -100,6 +105,7 @@ def run(
         if not sweep["started"]:  # from the earliest order, though the clock may be set only later
             first = min(NEVER if clock == NO_TIME else clock, postings.time[row] if is_order else NEVER)
             sweep["next"], sweep["started"] = min(sweep["next"], (first // SLOT_MS + 1) * SLOT_MS), clock != NO_TIME
+        _note_leap(sweep, clock)
         if clock >= sweep["next"] and not _sweep(ledger, watchlist, clock, is_order and postings.history[row]):
             return row
         if not is_order:
@@ -115,6 +121,25 @@ def run(
             if result in (ADDED, CHANGED):
                 _watch(watchlist, postings, row, hashes[row] % SLOTS, result == ADDED, clock)
     return len(clocks)
+
+
+def rewind(sweep: Any, clock: int) -> None:
+    sweep["next"] = min(sweep["next"], (clock // SLOT_MS + 1) * SLOT_MS)
+    sweep["leapt"] = max(sweep["leapt"] - max(sweep["clock"] - clock, 0), 0)
+    sweep["leapt_until"] = min(sweep["leapt_until"], clock + SPAN)
+    for name in "clock", "ration_spent_until", "trickle_spent_until", "quiet_until":
+        sweep[name] = min(sweep[name], clock)
+    for name in "guests_loaded", "guests_loaded_before", "last_live_guest":
+        sweep[name] = min(sweep[name], clock)
+
+
+@subkernel
+def _note_leap(sweep: Any, clock: int) -> None:
+    if sweep["clock"] != NO_TIME and clock - sweep["clock"] > LEAP_MS:
+        sweep["leapt"], sweep["leapt_until"] = sweep["leapt"] + clock - sweep["clock"], clock + SPAN
+    elif clock >= sweep["leapt_until"]:
+        sweep["leapt"] = 0
+    sweep["clock"] = clock
 
 
 @subkernel
@@ -208,7 +233,6 @@ def _sweep(ledger: Ledger, watchlist: Watchlist, clock: int, history: bool) -> b
                     sweep["visiting"] = customer
                     return False
                 _visit(ledger, watchlist, customer, now, history or now <= sweep["quiet_until"])
-            _mark_stale(watchlist, customer)
             customer = link["next"]
         sweep["next"], sweep["visiting"] = now + SLOT_MS, NONE
     return True
@@ -219,9 +243,10 @@ def _visit(ledger: Ledger, watchlist: Watchlist, customer: Any, now: int, quiet:
     watch = watchlist.watches[customer]
     watchlist.watches_dirty[customer] = watchlist.links_dirty[customer] = True
     # While a load is under way nothing is folded, or the rest of an old day's orders would be refused.
-    if watch["fold_at"] < now and not watch["loaded"]:
-        watch["fold_at"] = min(fold(ledger, customer, now - SPAN) + SPAN, NEVER)
-    due = watch["fold_at"]
+    leapt = watchlist.sweep[0]["leapt"]
+    if watch["fold_at"] + leapt < now and not watch["loaded"]:
+        watch["fold_at"] = min(fold(ledger, customer, now - leapt - SPAN) + SPAN, NEVER)
+    due = min(watch["fold_at"] + leapt, max(watch["fold_at"], watchlist.sweep[0]["leapt_until"]))
     if watch["unusual_cause"] != USUAL:
         if now >= watch["unusual_at"] + DAY:
             _notice(watchlist, np.int64(SETTLED), customer, now, watch["unusual_at"])["cause"] = watch["unusual_cause"]

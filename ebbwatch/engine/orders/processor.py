@@ -5,14 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from ebbwatch.compiled import Bytes, Ints
+from ebbwatch.compiled import Bytes, Ints, Rows
 from ebbwatch.engine.orders import loop
-from ebbwatch.engine.orders.alerts import Wording
+from ebbwatch.engine.orders.alerts import CHURN_RISK, UNUSUAL_ORDER, Wording
 from ebbwatch.engine.orders.books import Books, blanked
 from ebbwatch.engine.orders.erasures import Erasures
 from ebbwatch.engine.orders.guests import forget_old_guests, repeated_guests
 from ebbwatch.engine.orders.view import ScoresView
 from ebbwatch.engine.processor import Effects, Outcome, Processor, Setup
+from ebbwatch.engine.timeline import stretches_of
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.alerts import Alert
 from ebbwatch.events.columns import Orders
@@ -20,20 +21,21 @@ from ebbwatch.events.decoding import ORDERS
 from ebbwatch.events.ids import clean_id
 from ebbwatch.events.index import ABSENT
 from ebbwatch.events.schemas import ERASE, Control
-from ebbwatch.events.times import EARLIEST, HOUR, LATEST, NEVER
+from ebbwatch.events.times import EARLIEST, LATEST, NEVER, NO_TIME
 from ebbwatch.models.customers.ledger import LEDGER_DAYS, NONE, TOO_OLD, Postings
 from ebbwatch.models.customers.money import Money, currency_code
 from ebbwatch.models.customers.profiles import PROFILE
 from ebbwatch.models.customers.scorer import Scorer
-from ebbwatch.models.customers.watch import BLANK_WATCH, WATCH
+from ebbwatch.models.customers.watch import BLANK_WATCH, USUAL, WATCH
 from ebbwatch.state.store import ViewChange
 from ebbwatch.state.tables import State
 
 LOAD = "load"  # a control that precedes history; `time` is where it ends, and `details` may name its currency
 NOTICES = 128
+TOO_OLD_WORDS = f"over {LEDGER_DAYS} days old"
 TOO_OLD_REASON = (
-    f"The order is over {LEDGER_DAYS} days old, so it cannot be checked against the ledger for a repeat. "
-    "Only a first `customers load` takes orders that old."
+    f"The order is {TOO_OLD_WORDS}, and no newer than those that were folded into its customer's totals, "
+    "so it cannot be checked for a repeat."
 )
 
 # By what the loop returns: added, changed, repeated, too old, guest.
@@ -44,7 +46,6 @@ _NO_POSTINGS = Postings(_NOTHING, _NOTHING, _NOTHING, _NOTHING, _NOTHING, np.zer
 
 class OrdersProcessor(Processor[Orders]):
     stream = ORDERS
-    max_step_ms = 12 * HOUR
 
     def __init__(self, state: State, setup: Setup) -> None:
         super().__init__(state, setup)
@@ -54,7 +55,7 @@ class OrdersProcessor(Processor[Orders]):
         self.books = Books(state, setup.site)
         model_id = setup.model.id if setup.model else None
         self._wording = Wording(self.books, self.scorer, model_id)
-        self._view = ScoresView(state, self.books, self.scorer, f"{model_id} {setup.site.timezone}")
+        self._view = ScoresView(state, self.books, self.scorer, model_id, setup.site.timezone)
         self._erasures = Erasures(state)
         self._watches = state.table("watches", WATCH, **BLANK_WATCH)
         self._links = state.table("links", loop.LINK, next=NONE, due=loop.NOT_DUE)
@@ -83,13 +84,34 @@ class OrdersProcessor(Processor[Orders]):
             row, currency = first
             before = self._process(events[:row], clock[:row])
             self._adopt(currency)
-            after = self._process(events[row:], clock[row:])
-            reasons = before.reasons | {row + later: reason for later, reason in after.reasons.items()}
-            return Effects(before.alerts + after.alerts, np.concatenate([before.outcomes, after.outcomes]), reasons)
+            return before + self._process(events[row:], clock[row:])
         return self._process(events, clock)
 
     def advance(self, clock: int) -> Effects:
         return Effects(self._run(None, _NO_POSTINGS, _NOTHING, np.array([clock]), np.zeros(0, np.uint8)))
+
+    def rewind(self, clock: int) -> Effects:
+        watches, sweep = self._watches.rows, self._sweep.rows[0]
+        early = (watches["overdue_at"] > clock) & watches["listed"]
+        churn = np.flatnonzero(early & watches["churn_open"])
+        unusual = np.flatnonzero((watches["unusual_at"] > clock) & (watches["unusual_cause"] != USUAL))
+        alerts = self._wording.withdrawn(CHURN_RISK, churn, watches["overdue_at"][churn])
+        alerts += self._wording.withdrawn(UNUSUAL_ORDER, unusual, watches["unusual_at"][unusual])
+        watches["churn_open"][churn], watches["unusual_cause"][unusual] = False, USUAL
+        watches["silent_since"][early], watches["overdue_at"][early] = NO_TIME, 0
+        listed = np.flatnonzero(watches["listed"])
+        self._links.rows["due"][listed] = 0
+        self._watches.dirty[listed] = self._links.dirty[listed] = self._sweep.dirty[0] = True
+        loop.rewind(sweep, clock)
+        self.books.distrust_folded(clock)
+        return Effects(alerts)
+
+    def timeline(self) -> Rows:
+        return stretches_of(self.books.times(), ORDERS.timing)
+
+    @property
+    def loaded_until(self) -> int:
+        return int(self._sweep.rows["quiet_until"][0])
 
     def next_timer(self) -> int:
         sweep = self._sweep.rows[0]

@@ -9,6 +9,7 @@ import numpy as np
 from ebbwatch.compiled import Ints, Rows
 from ebbwatch.engine.orders.books import Books
 from ebbwatch.events.times import EPOCH, NO_TIME
+from ebbwatch.models.customers.days import midnights
 from ebbwatch.models.customers.scorer import Scorer, Scores
 from ebbwatch.models.customers.segments import SEGMENTS, silent_days
 from ebbwatch.state.head import SCORES
@@ -47,16 +48,13 @@ class ScoreRow(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 class ScoresView:
-    def __init__(self, state: State, books: Books, scorer: Scorer | None, written_with: str) -> None:
-        """`written_with` names all that shapes a row beside the books; when it changes, every row is stale."""
-        self._books, self._scorer = books, scorer
+    def __init__(self, state: State, books: Books, scorer: Scorer | None, model_id: str | None, timezone: str) -> None:
+        self._books, self._scorer, self._facts = books, scorer, state.facts
+        self._written_with, self._midnights = f"{model_id} {timezone}", midnights(timezone)
         self.marks = state.table("stale", np.dtype([("stale", "?")]))
         self._tally = Table(_TALLY, **dict.fromkeys(("segment", *HISTOGRAMS), _UNCOUNTED))  # not saved
         self._cursor, self.has_backlog = 0, False
         self.marks.reserve(len(books.customers))
-        if state.facts.get("view") != written_with:
-            state.facts["view"] = written_with
-            self.marks.rows["stale"][: len(books.customers)] = self.marks.dirty[: len(books.customers)] = True
         self._removed: list[str] = []
 
     def remove(self, customer: int, customer_id: str) -> None:
@@ -66,6 +64,11 @@ class ScoresView:
         self._tally.rows[customer] = self._tally.blank[0]
 
     def refresh(self, clock: int) -> list[ViewChange]:
+        # Beside the books, these shape a row. All rows are rescored each local day, so that all are for the same one.
+        written_with = f"{self._written_with} {np.searchsorted(self._midnights, clock, side='right')}"
+        if self._facts.get("view") != written_with:
+            self._facts["view"], count = written_with, len(self._books.customers)
+            self.marks.rows["stale"][:count] = self.marks.dirty[:count] = True
         changes = [ViewChange(SCORES, removed=self._removed)] if self._removed else []
         self._removed = []
         stale = np.flatnonzero(self.marks.rows["stale"])
@@ -76,7 +79,10 @@ class ScoresView:
         customers: Ints = np.roll(stale, -np.searchsorted(stale, self._cursor))[:SLICE_CUSTOMERS]
         self._cursor = int(customers[-1]) + 1
         self.marks.rows["stale"][customers], self.marks.dirty[customers] = False, True
-        customers, profiles, scores = self._score(customers, clock)
+        due, (customers, profiles, scores) = customers, self._score(customers, clock)
+        if len(customers) < len(due):  # all their orders lie ahead of the stream
+            ahead = self._books.customers.ids[np.setdiff1d(due, customers)].to_list()
+            changes.append(ViewChange(SCORES, removed=list(filter(None, ahead))))
 
         money, ids = self._books.money, self._books.customers.ids[customers].to_list()
         columns: list[list[Any]] = [
@@ -132,6 +138,8 @@ class ScoresView:
         tally["seen"][customers] = True
         profiles = self._books.profiles(customers, clock)
         if not (known := profiles["entries"] > 0).all():
+            tally[customers[~known]] = self._tally.blank
+            tally["seen"][customers] = True
             customers, profiles = customers[known], profiles[known]
         if not self._scorer:
             return customers, profiles, None

@@ -8,8 +8,7 @@ from ebbwatch.compiled import Ints, Rows
 from ebbwatch.events.index import ABSENT
 from ebbwatch.events.sensors import Sensor, SensorMap
 from ebbwatch.events.texts import Texts
-from ebbwatch.events.times import NEVER, NO_TIME
-from ebbwatch.models.traffic import baseline, episodes, health, recent, roads, shifts, usual
+from ebbwatch.models.traffic import baseline, disorder, episodes, health, held, recent, roads, shifts, usual
 from ebbwatch.models.traffic.detector import Baselines
 from ebbwatch.models.traffic.features import BLANK_SIGNALS
 from ebbwatch.models.traffic.pages import PAGE_SENSORS, directory_dtype, directory_size, rows_of
@@ -24,8 +23,11 @@ class Memory:
         self._map, self.baselines = sensor_map, baselines
         self.ids, self._road_ids = state.index("sensors"), state.index("roads")
 
-        self.feed = state.table("feed", health.FEED, next_check=NEVER, resumed=NO_TIME)
+        self.feed = state.table("feed", health.FEED, **health.BLANK_FEED)
         self.sensors = state.table("sensors", health.SENSOR, **health.BLANK_SENSOR)
+        self.lines = state.table("lines", disorder.LINE, **disorder.BLANK_LINE)
+        self.entries, self.queues = state.table("held", held.ENTRY), state.table("queues", held.QUEUE)
+        self.pool = state.table("pool", held.POOL)
 
         self.channels = state.table("channels", usual.CHANNEL)
         self.cell_pages = state.table("cell_pages", directory_dtype(baseline.SLOTS))
@@ -41,15 +43,24 @@ class Memory:
         self.samples = state.table("samples", recent.SAMPLE)
 
         self.feed.reserve(1)
-        self.mapped: list[Sensor | None] = []
-        self._lay_out()
+        self.pool.reserve(1)
+        self.lay_out()
 
     def rows(self, sensor_ids: Texts) -> Ints:
         """Each sensor's row, making room for new ones."""
         rows = self.ids.add(sensor_ids)
         if len(self.ids) > len(self.places):
-            self._lay_out()
+            self.lay_out()
         return rows
+
+    def held(self, more: int) -> held.Held:
+        """The readings that wait, with room for so many more."""
+        self.entries.reserve(int(self.pool.rows["used"][0]) + more + 1)
+        self.pool.dirty[0] = True
+        return held.Held(self.entries.rows, self.entries.dirty, self.queues.rows, self.queues.dirty, self.pool.rows)
+
+    def name_of(self, line: int) -> str:
+        return (self.ids if line % 2 else self._road_ids).ids.text(line // 2)
 
     def learned(self, row: int) -> tuple[Rows, Rows]:
         """A sensor's channels and cells: its own, or the model's where those have seen more."""
@@ -72,12 +83,12 @@ class Memory:
         self.cells.rows["updates"][own] = cells["updates"]
         self.channels.rows["updates"][measures] = channels["updates"]
 
-    def _lay_out(self) -> None:
+    def lay_out(self) -> None:
         size, blocks = len(self.ids), directory_size(len(self.ids))
         found = self._map.find(self.ids.ids)
-        self.mapped += [None if at == ABSENT else self._map.sensors[at] for at in found[len(self.mapped) :].tolist()]
+        self.mapped: list[Sensor | None] = [None if at == ABSENT else self._map.sensors[at] for at in found.tolist()]
         self.known = self.baselines.places(self.ids.ids)
-        self.places = np.array([(NONE, NONE, NONE, 0, 0.0)] * size, PLACE)
+        self.places = np.array([(NONE, NONE, NONE, NONE, 0, 0.0)] * size, PLACE)
 
         on_map = {row: sensor for row, sensor in enumerate(self.mapped) if sensor}
         rows = list(on_map)
@@ -88,9 +99,12 @@ class Memory:
             for up, down in pairwise(road):
                 self.places["downstream"][up], self.places["upstream"][down] = down, up
 
+        # Roads have the even lines, and sensors that are on none the odd ones.
+        self.places["line"] = np.where(found == ABSENT, 2 * np.arange(size) + 1, 2 * self.places["road"])
+        self.lines.reserve(int(self.places["line"].max(initial=0)) + 1)
         self.roads.reserve(len(self._road_ids))
         for per_sensor, tables in (
-            (1, (self.sensors, self.latest, self.stations)),
+            (1, (self.sensors, self.queues, self.latest, self.stations)),
             (WIDTH, (self.channels, self.hours)),
             (episodes.KINDS, (self.episodes,)),
         ):

@@ -1,11 +1,14 @@
 """Runs the stages of `models.traffic` over a batch, one after another."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from ebbwatch.compiled import Bytes, Floats, Ints, Rows
+from ebbwatch.compiled import Bools, Floats, Ints, Rows
 from ebbwatch.engine.processor import Effects, Processor, Setup
+from ebbwatch.engine.timeline import union
+from ebbwatch.engine.traffic import moving
 from ebbwatch.engine.traffic.memory import Memory
 from ebbwatch.engine.traffic.views import SensorViews
 from ebbwatch.engine.traffic.wording import Wording
@@ -16,12 +19,12 @@ from ebbwatch.events.decoding import TRAFFIC
 from ebbwatch.events.index import ABSENT
 from ebbwatch.events.schemas import Control
 from ebbwatch.events.texts import Texts
-from ebbwatch.events.times import EARLIEST, LATEST, NEVER
-from ebbwatch.models.traffic import baseline, episodes, health, recent, roads, shifts
+from ebbwatch.events.times import EARLIEST, LATEST, NEVER, NO_TIME
+from ebbwatch.models.traffic import admission, baseline, episodes, health, recent, roads, shifts
 from ebbwatch.models.traffic.calendar import holiday_dates, week_positions
 from ebbwatch.models.traffic.detector import anomaly_budget, detector_of
 from ebbwatch.models.traffic.features import FEATURES
-from ebbwatch.models.traffic.reports import NONE, REPORT, WIDTH, Status
+from ebbwatch.models.traffic.reports import BLANK_REPORT, NONE, REPORT, WIDTH, Status
 from ebbwatch.state.store import ViewChange
 from ebbwatch.state.tables import State
 
@@ -41,7 +44,7 @@ class Frames(NamedTuple):
 
 class TrafficProcessor(Processor[Readings]):
     stream = TRAFFIC
-    max_step_ms = health.MAX_STEP_MS
+    follows_map = True
 
     def __init__(self, state: State, setup: Setup) -> None:
         super().__init__(state, setup)
@@ -58,15 +61,60 @@ class TrafficProcessor(Processor[Readings]):
         return setup.sensors.partitions(entities, count)
 
     def process(self, events: Readings, clock: Ints) -> Effects:
-        outcomes = np.zeros(len(events), np.uint8)
-        reports, clock = self._admit(self.memory.rows(events.entity), events.time, events.values, clock, outcomes)
-        return Effects(self._score(reports, clock), outcomes)
+        return self._admit(self.memory.rows(events.entity), events.time, events.values, clock)
 
     def advance(self, clock: int) -> Effects:
-        return Effects(self._score(*self._tick(clock)))
+        now = np.array([clock])
+        return Effects(self._admit(np.array([NONE]), now, np.zeros((1, len(MEASURES))), now).alerts)
 
     def next_timer(self) -> int:
-        return int(min(self.memory.feed.rows["next_check"][0], self.memory.roads.rows["due"].min(initial=NEVER)))
+        feed = self.memory.feed.rows[0]
+        return int(min(feed["next_check"], feed["next_release"], self.memory.roads.rows["due"].min(initial=NEVER)))
+
+    def rewind(self, clock: int) -> Effects:
+        memory, stage = self.memory, self._stage(readings=0)
+        admission.rewind(stage, memory.held(0), clock)
+        feed, lines = memory.feed.rows[0], memory.lines.rows
+        feed["next_check"], feed["resumed"], feed["in_outage"] = clock, NO_TIME, False
+        ahead = np.flatnonzero(lines["window_start"] != NO_TIME)
+        for name in "newest", "released", "window_start":
+            lines[name][ahead] = np.minimum(lines[name][ahead], clock)
+        lines["offset"][ahead], memory.lines.dirty[ahead] = 0, True
+        moving.reopen_lines(memory)
+        return Effects(self._score_stage(stage))
+
+    def timeline(self) -> Rows:
+        sensors, stretches = self.memory.sensors.rows, []
+        for sensor in sensors[sensors["readings"] > 0]:
+            spans = [(max(sensor["leap"], EARLIEST), sensor["last"]), (EARLIEST, sensor["before_leap"])]
+            interval = max(int(sensor["interval"]), 1)
+            stretches += [(first, last, (last - first) // interval + 1, 0, 0) for first, last in spans if first <= last]
+        return union(stretches, TRAFFIC.timing)
+
+    def release(self, belongs: Callable[[Texts], Bools], clock: int) -> tuple[Effects, dict[str, bytes]]:
+        memory = self.memory
+        if self.state.facts.get("map") == self.setup.sensors.id:
+            return Effects(), {}
+        self.state.facts["map"] = self.setup.sensors.id
+        moving.fit_to_roads(memory)
+        ids = memory.ids.ids
+        rows = np.flatnonzero(~belongs(ids) & (ids.sizes > 0))
+        released = {ids.text(row): moving.pack(memory, row) for row in rows.tolist()}
+        alerts = self._tell(rows, Status.MOVED, clock)
+        in_use = np.delete(memory.places["line"], rows)
+        for line in np.setdiff1d(np.flatnonzero(memory.lines.rows["late_since"] != NO_TIME), in_use).tolist():
+            alerts.append(self._turn_lateness(line, clock))
+        moving.forget(memory, rows)
+        self.state.must_rewrite |= bool(released)
+        self.views.remove(list(released))
+        return Effects(alerts), released
+
+    def adopt(self, entity: str, released: bytes, clock: int) -> Effects:
+        row = int(self.memory.rows(Texts.of([entity]))[0])
+        waiting = moving.unpack(self.memory, row, released, clock)
+        self.views.touch(row)
+        rows, times = np.full(len(waiting), row), waiting["time"]
+        return Effects(self._admit(rows, times, waiting["values"], np.full(len(waiting), clock)).alerts)
 
     def control(self, control: Control, clock: int) -> Effects:
         if control.action not in (MUTE, RESET, RETIRE):
@@ -93,10 +141,7 @@ class TrafficProcessor(Processor[Readings]):
 
         sensor["quiet"], sensor["heard"] = 0, max(clock, sensor["heard"])
         memory.feed.rows["next_check"] = clock
-        reports, clocks = self._tick(clock)
-        news = reports[-1]
-        news["sensor"], news["status"], news["time"] = row, Status.CLEARED, max(clock, memory.latest.rows["time"][row])
-        return Effects(self._score(reports, clocks))
+        return self.advance(clock) + Effects(self._tell(np.array([row]), Status.CLEARED, clock))
 
     def refresh(self, clock: int) -> list[ViewChange]:
         return self.views.refresh(clock)
@@ -107,28 +152,53 @@ class TrafficProcessor(Processor[Readings]):
     def observe(self, reports: Rows, frames: Frames) -> None:
         """Sees what each batch led to. File runs keep it, for scores and for training."""
 
-    def _tick(self, clock: int) -> tuple[Rows, Ints]:
-        now = np.array([clock])
-        return self._admit(np.array([NONE]), now, np.zeros((1, len(MEASURES))), now, np.zeros(1, np.uint8))
+    def _admit(self, rows: Ints, times: Ints, values: Floats, clock: Ints) -> Effects:
+        memory, effects = self.memory, Effects(outcomes=np.zeros(len(rows), np.uint8))
+        times, values = np.ascontiguousarray(times), np.ascontiguousarray(values, np.float32)
+        arrivals, start = admission.Arrivals(rows, times, values, clock, effects.outcomes), 0
+        while start < len(rows):
+            stage, held = self._stage(len(rows) - start), memory.held(len(rows) - start)
+            start, line = admission.admit(stage, memory.lines.dirty, held, arrivals, start)
+            effects.alerts += self._score_stage(stage)
+            if line != NONE:
+                effects.alerts.append(self._turn_lateness(line, int(clock[start - 1])))
+        return effects
 
-    def _admit(self, rows: Ints, times: Ints, values: Floats, clock: Ints, outcomes: Bytes) -> tuple[Rows, Ints]:
+    def _stage(self, readings: int) -> health.Stage:
         memory = self.memory
-        room = 3 * len(rows) + 2 * len(memory.places)  # a sensor can fall silent twice for each reading
-        reports, clocks = np.empty(room, REPORT), np.empty(room, np.int64)
+        room = admission.REPORTS_A_READING * (readings + int(memory.pool.rows["size"][0])) + 2 * len(memory.places)
         memory.feed.dirty[0] = True
-        count = health.admit(
-            memory.feed.rows,
-            *(memory.sensors.rows, memory.sensors.dirty),
-            memory.places,
-            rows,
-            np.ascontiguousarray(times),
-            np.ascontiguousarray(values, np.float64),
-            clock,
-            outcomes,
-            reports,
-            clocks,
+        return health.Stage(
+            feed=memory.feed.rows,
+            sensors=memory.sensors.rows,
+            sensors_dirty=memory.sensors.dirty,
+            places=memory.places,
+            lines=memory.lines.rows,
+            reports=np.empty(room, REPORT),
+            report_clock=np.empty(room, np.int64),
+            written=np.zeros(1, np.int64),
         )
-        return reports[:count], clocks[:count]
+
+    def _score_stage(self, stage: health.Stage) -> list[Alert]:
+        return self._score(stage.reports[: stage.written[0]], stage.report_clock[: stage.written[0]])
+
+    def _tell(self, rows: Ints, status: Status, clock: int) -> list[Alert]:
+        """Pass news of some sensors through the later stages."""
+        news = np.zeros(len(rows), REPORT)
+        for name, value in BLANK_REPORT.items():
+            news[name] = value
+        news["sensor"], news["status"] = rows, status
+        news["time"] = np.maximum(clock, self.memory.latest.rows["time"][rows])
+        return self._score(news, np.full(len(rows), clock))
+
+    def _turn_lateness(self, number: int, clock: int) -> Alert:
+        """Open a line's `feed.late` alert, or close it."""
+        line, self.memory.lines.dirty[number] = self.memory.lines.rows[number], True
+        opens, line["streak"] = line["late_since"] == NO_TIME, 0
+        line["late_since"] = clock if opens else line["late_since"]
+        alert = self._wording.lateness(line, self.memory.name_of(number), "open" if opens else "resolved", clock)
+        line["late_since"] = clock if opens else NO_TIME
+        return alert
 
     def _score(self, reports: Rows, clock: Ints) -> list[Alert]:
         if not len(reports):

@@ -9,7 +9,7 @@ import numpy as np
 from ebbwatch.compiled import Bools, Ints
 from ebbwatch.engine.traffic.memory import Memory
 from ebbwatch.engine.traffic.wording import values, values_of_each
-from ebbwatch.events.times import NO_TIME, to_datetime
+from ebbwatch.events.times import NO_TIME, SECOND, to_datetime
 from ebbwatch.models.traffic import episodes, recent
 from ebbwatch.models.traffic.pages import rows_of
 from ebbwatch.models.traffic.reports import Status
@@ -49,6 +49,7 @@ class SensorRow(msgspec.Struct):
     lanes: int | None = None
     latitude: float | None = None
     longitude: float | None = None
+    wait_s: float = 0  # how long its road waits for readings that come out of order
 
 
 class SensorViews:
@@ -57,6 +58,7 @@ class SensorViews:
         self._stale: Bools = np.zeros(0, np.bool_)
         self._shown: Ints = np.zeros(0, np.int64)  # the health that the view holds; -1 to write the row at once
         self._turn = 0
+        self._removed: list[str] = []
 
     def stale(self) -> Bools:
         """Flags for the sensors whose rows are out of date."""
@@ -69,8 +71,12 @@ class SensorViews:
         self.stale()
         self._shown[row] = -1
 
+    def remove(self, sensor_ids: list[str]) -> None:
+        self._removed += sensor_ids
+
     def counts(self, clock: int) -> dict[str, float]:
-        return dict(zip(HEALTH, np.bincount(self._health(clock), minlength=len(HEALTH)).tolist(), strict=True))
+        health = self._health(clock)[self._memory.ids.ids.sizes > 0]
+        return dict(zip(HEALTH, np.bincount(health, minlength=len(HEALTH)).tolist(), strict=True))
 
     def histograms(self) -> dict[str, dict[str, float]]:
         """Of each sensor's latest good reading. Both compare it with the usual, so a rush hour is no drift."""
@@ -85,14 +91,14 @@ class SensorViews:
         waiting, health = np.flatnonzero(self.stale()), self._health(clock)
         turn = np.roll(waiting, -int(np.searchsorted(waiting, self._turn)))[:ROWS_PER_REFRESH]
         due = np.union1d(turn, np.flatnonzero(health != self._shown))
+        changes, self._removed = [ViewChange(SENSORS, removed=self._removed)] if self._removed else [], []
         if not len(due):
-            return []
+            return changes
         self._turn = int(turn[-1]) + 1 if len(turn) else 0
         self._stale[due], self._shown[due] = False, health[due]
-        rows = self._rows(due, health[due])
-        return [
-            ViewChange(SENSORS, [row.sensor_id for row in rows], [msgspec.json.encode(row).decode() for row in rows])
-        ]
+        rows = [row for row in self._rows(due, health[due]) if row.sensor_id]  # one that has moved away has no id
+        texts = [msgspec.json.encode(row).decode() for row in rows]
+        return [*changes, ViewChange(SENSORS, [row.sensor_id for row in rows], texts)]
 
     def recent(self, sensor_id: str) -> list[dict[str, Any]]:
         """Up to `recent.BINS` readings, oldest first: `timestamp`, `sensor_id`, each measure and its `expected_`."""
@@ -131,7 +137,7 @@ class SensorViews:
             *(values_of_each(latest["observed"]), values_of_each(latest["expected"])),
             strict=True,
         )
-        built = []
+        waits_ms, built = memory.lines.rows["wait"][memory.places["line"]], []
         for sensor_id, row, state, cause, is_open, score, (last, start, end), observed, expected in columns:
             mapped = memory.mapped[row]
             built.append(
@@ -149,4 +155,5 @@ class SensorViews:
                     *(msgspec.structs.astuple(mapped)[1:] if mapped else ()),
                 )
             )
+            built[-1].wait_s = int(waits_ms[row]) / SECOND
         return built

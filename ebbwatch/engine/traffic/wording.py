@@ -10,13 +10,15 @@ from ebbwatch.engine.traffic.memory import Memory
 from ebbwatch.events.alerts import Alert, Severity
 from ebbwatch.events.alerts import Status as AlertStatus
 from ebbwatch.events.columns import MEASURES
-from ebbwatch.events.times import HOUR, MINUTE, to_datetime
+from ebbwatch.events.times import HOUR, MINUTE, SECOND, to_datetime
 from ebbwatch.models.traffic.detector import Detector
+from ebbwatch.models.traffic.disorder import MAX_WAIT_MS
 from ebbwatch.models.traffic.episodes import ANOMALY, FAULT, INCIDENT, Change
 from ebbwatch.models.traffic.features import FEATURES, MEANINGS
 from ebbwatch.models.traffic.reports import CHANNELS, FLOW, IMPLIED_SPEED, OCCUPANCY, SPEED, Status
 
 KINDS = {INCIDENT: "traffic.incident", ANOMALY: "traffic.anomaly", FAULT: "traffic.sensor_fault"}
+FEED_LATE = "feed.late"
 _NAMES = {INCIDENT: "incident", ANOMALY: "anomaly", FAULT: "fault"}
 _UNITS = ("", " km/h", "%", "", " s")
 _REASONS = 3
@@ -95,6 +97,26 @@ class Wording:
             model=self._model_id,
         )
 
+    def lateness(self, line: Any, name: str, status: AlertStatus, time_ms: int) -> Alert:
+        """About the road, or the sensor on none, that is called `name`."""
+        share, wait_ms = float(line["late_share"]), int(line["wait"])
+        summary = (
+            f"{share:.0%} of the readings of {name} come too late to be put in order, so incidents there may be "
+            f"missed. Check its sensors' clocks, and send each reading within {duration(MAX_WAIT_MS)}."
+        )
+        return Alert.of(
+            FEED_LATE,
+            status,
+            name,
+            time_ms=max(time_ms, line["late_since"]),
+            started_ms=int(line["late_since"]),
+            severity="warning",
+            score=share,
+            summary=summary if status == "open" else f"The readings of {name} no longer come too late.",
+            evidence={"late_share": round(share, 3), "wait_s": wait_ms / SECOND},
+            model=self._model_id,
+        )
+
     def _incident(self, sensor: int, report: Any, link: Any, features: Floats) -> Told:
         beyond = self._id(int(link["downstream"]))
         pushes = self._detector.predictor.contributions(features[link["features"]][None], 1)[0]
@@ -150,6 +172,10 @@ class Wording:
             return f"{what} can no longer be followed: the sensor has gone silent.", {"ended_by": "silence"}
         if change == Change.CLEARED:
             return f"{what} is closed: the sensor was muted, reset or retired.", {"ended_by": "operator"}
+        if change == Change.WITHDRAWN:
+            return f"{what} is withdrawn: the stream had followed a wrong date.", {"ended_by": "wrong_time"}
+        if change == Change.MOVED:
+            return f"{what} is closed, as the sensor map has changed. It opens again if it holds.", {"ended_by": "map"}
         if report["shift"] and kind == ANOMALY:
             return f"{what} is the new usual.", self._readings(report) | {"ended_by": "lasting_shift"}
         return f"{what} is over after {duration(lasted_ms)}.", self._readings(report) | {"ended_by": "recovery"}

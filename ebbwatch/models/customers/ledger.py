@@ -26,6 +26,7 @@ BLANK_ACCOUNT = {"newest": NONE, "finger": NONE}
 FOLDED = np.dtype(
     [(name, "<i4") for name in ("orders", "purchase_days", "refunds")]
     + [(name, "<i8") for name in ("spend", "refunded", "first_purchase", "last_purchase", "through")]
+    + [("too_early", "?")]  # a wrong date folded recent orders; history that is loaded takes their place
 )
 BLANK_FOLDED = {"first_purchase": NO_TIME, "last_purchase": NO_TIME, "through": NO_TIME}
 
@@ -93,8 +94,9 @@ def book_all(ledger: Ledger, postings: Postings, results: Bytes, start: int) -> 
 def book(ledger: Ledger, postings: Postings, row: int, clock: int) -> int:
     """Enter one customer's order. Of several versions the same one wins, whichever arrives first."""
     customer, time, amount = postings.customer[row], postings.time[row], postings.amount[row]
-    # History newer than all that is folded is either still in the ledger or new, so it cannot count twice.
-    if time < clock - SPAN and not (postings.history[row] and time > ledger.folded[customer]["through"]):
+    totals = ledger.folded[customer]
+    is_folded = time <= totals["through"]  # anything newer is either still in the ledger or new
+    if is_folded and not (totals["too_early"] and postings.history[row]):
         return TOO_OLD
     identity = postings.identity[row]
     stamp = max(postings.updated[row], 0) << _STAMP_BITS | identity >> 32
@@ -109,7 +111,10 @@ def book(ledger: Ledger, postings: Postings, row: int, clock: int) -> int:
         if account["entries"] > SHORT_LIST:
             first = account["entries"] == SHORT_LIST + 1
             _index(ledger, np.int64(account["newest"]) if first else at, SHORT_LIST + 1 if first else 1)
-        take(ledger, time, amount, np.int64(amount > 0), clock)
+        if is_folded:
+            _unfold(ledger, customer, amount)
+        else:
+            take(ledger, time, amount, np.int64(amount > 0), clock)
         return ADDED
 
     entry = ledger.entries[at]
@@ -154,6 +159,7 @@ def fold(ledger: Ledger, customer: int, before: int) -> int:
         _set_older(ledger, customer, kept, np.int64(NONE))
         account["finger"] = NONE
         ledger.accounts_dirty[customer] = ledger.folded_dirty[customer] = True
+        totals["too_early"] &= totals["through"] >= before  # or by now they would have been folded anyway
     folded_day, newer_day = local_day(ledger.midnights, totals["last_purchase"]), NONE
     while at != NONE:
         entry = ledger.entries[at]
@@ -177,6 +183,22 @@ def fold(ledger: Ledger, customer: int, before: int) -> int:
         account["entries"] -= 1
         at = older
     return NEVER if kept == NONE else int(ledger.entries[kept]["time"])
+
+
+@subkernel
+def _unfold(ledger: Ledger, customer: int, amount: int) -> None:
+    """Take an order out of its customer's totals, as it is in the ledger again."""
+    totals, ledger.folded_dirty[customer] = ledger.folded[customer], True
+    if amount > 0 and totals["orders"]:
+        totals["orders"] -= 1
+        totals["spend"] = totals["spend"] - amount if totals["orders"] else 0
+        totals["purchase_days"] = min(totals["purchase_days"], totals["orders"])
+    elif amount < 0 and totals["refunds"]:
+        totals["refunds"] -= 1
+        totals["refunded"] = totals["refunded"] + amount if totals["refunds"] else 0
+    if not totals["orders"] and not totals["refunds"]:
+        totals["first_purchase"] = totals["last_purchase"] = totals["through"] = NO_TIME
+        totals["too_early"] = False
 
 
 @inplace_kernel

@@ -8,7 +8,7 @@ import numpy as np
 from ebbwatch.compiled import Ints, Rows, inplace_kernel, subkernel
 from ebbwatch.events.times import DAY, NO_TIME
 from ebbwatch.models.customers.days import local_day
-from ebbwatch.models.customers.ledger import LEDGER_DAYS, NONE, SPAN, Ledger
+from ebbwatch.models.customers.ledger import LEDGER_DAYS, NONE, Ledger
 
 WINDOW_DAYS = (30, 90, 365)
 HALF_LIFE_DAYS = (14, 60, 180)
@@ -57,7 +57,10 @@ def profiles_at(ledger: Ledger, customers: Ints, as_of: Ints | int) -> Rows:
 
 
 def instants(ledger: Ledger, customers: Ints, clock: int) -> Ints:
-    """When to score each customer: at the clock, or just after an order of theirs that it has not yet passed."""
+    """When to score each customer: at the clock, or just after an order of theirs that is within a day ahead of it.
+
+    An order that is further ahead counts once the stream has reached it.
+    """
     return _instants(ledger, customers, clock, np.empty(len(customers), np.int64))
 
 
@@ -65,7 +68,7 @@ def instants(ledger: Ledger, customers: Ints, clock: int) -> Ints:
 def _instants(ledger: Ledger, customers: Ints, clock: int, out: Ints) -> Ints:
     for item in range(len(customers)):
         at = ledger.accounts[customers[item]]["newest"]
-        while at != NONE and clock != NO_TIME and ledger.entries[at]["time"] > clock + SPAN:  # a wrong year
+        while at != NONE and clock != NO_TIME and ledger.entries[at]["time"] > clock + DAY:
             at = ledger.entries[at]["older"]
         out[item] = clock if at == NONE else max(clock, ledger.entries[at]["time"] + 1)
     return out
@@ -121,7 +124,8 @@ def describe(ledger: Ledger, customer: int, profiles: Rows, item: int) -> None:
         profile["spend"] += totals["spend"]
         profile["purchase_days"] += totals["purchase_days"]
         profile["purchase_days"] -= local_day(ledger.midnights, totals["last_purchase"]) == newer_day
-        first, last = totals["first_purchase"], max(last, totals["last_purchase"])
+        first = totals["first_purchase"] if first == NO_TIME else min(first, totals["first_purchase"])
+        last = max(last, totals["last_purchase"])
     profile["first_purchase"], profile["last_purchase"] = first, last
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ebbwatch.compiled import Bools, Floats, Ints, Rows, kernel, subkernel
 from ebbwatch.events.times import DAY, HOUR, MINUTE, NO_TIME
+from ebbwatch.models.traffic.health import MAX_STEP_MS
 from ebbwatch.models.traffic.reports import FLOW, NONE, SPEED, Status, wide
 from ebbwatch.models.traffic.scales import is_volume
 
@@ -23,6 +24,8 @@ class Change(IntEnum):
     ENDED = 3
     LOST = 4  # its sensor stopped reporting
     CLEARED = 5  # by an operator
+    WITHDRAWN = 6  # it opened at a wrong date
+    MOVED = 7  # its sensor has gone to another partition
 
 
 QUEUE_SLOWDOWN = 0.3  # a pace this far below the expected is a queue: about a quarter slower
@@ -100,6 +103,9 @@ def _track(
                 dirty[at + FAULT] = True
                 _follow_fault(row, report, places, episodes, notices, used)
             for kind in range(KINDS):
+                if report["status"] == Status.REWOUND.value:
+                    own, dirty[at + kind] = episodes[at + kind], True
+                    own["active"], own["since"] = min(own["active"], report["time"]), min(own["since"], report["time"])
                 if episodes[at + kind]["started"] != NO_TIME:
                     change = _ending(episodes[at + kind], kind, report)
                     if change != NONE:
@@ -273,6 +279,10 @@ def _ending(episode: Any, kind: int, report: Any) -> int:
     status, calm_ms = report["status"], report["time"] - episode["active"]
     if status == Status.CLEARED.value or status == Status.MUTED.value or status == Status.RETIRED.value:
         return Change.CLEARED.value
+    if status == Status.MOVED.value:
+        return Change.MOVED.value
+    if status == Status.REWOUND.value:
+        return Change.WITHDRAWN.value if episode["started"] > report["time"] + MAX_STEP_MS else NONE
     if status >= Status.SILENT.value:
         return NONE if kind == FAULT else Change.LOST.value
     if kind == FAULT:

@@ -16,15 +16,13 @@ MAX_TRAVEL_TIME_S = DAY / SECOND
 
 
 @subkernel
-def diagnose(sensor: Any, report: Any, lanes: int, leaps: bool) -> int:
-    """The reading's status. One that `leaps` ahead of the clock leaves no trace, as its time may be wrong."""
+def diagnose(sensor: Any, report: Any, lanes: int) -> int:
+    """The reading's status."""
     seen = report["observed"]
     if seen[SPEED] <= 0 and (seen[FLOW] == 0 or (seen[SPEED] == 0 and seen[FLOW] < 5 and not sensor["crawling"])):
         seen[SPEED] = np.nan  # how many feeds say that there was no vehicle to time
     span_ms = max(sensor["interval"], 20.0 * SECOND) if sensor["readings"] > 2 else HOUR
     status = _contradiction(sensor, report, span_ms, lanes if lanes > 0 else LANES_IF_UNKNOWN)
-    if leaps:
-        return Status.LEAP.value if status == Status.GOOD.value else Status.SKIPPED.value
     if status == Status.GOOD.value:
         status = _repetition(sensor, report)
     if status >= Status.IMPOSSIBLE.value:

@@ -1,18 +1,19 @@
-"""The first stage: is a reading in time order, can it be true, and which sensors have gone quiet?"""
+"""Each sensor's own rhythm and health: can a reading be true, and which sensors have gone quiet?"""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ebbwatch.compiled import Bools, Bytes, Floats, Ints, Rows, kernel, subkernel
+from ebbwatch.compiled import Bools, Ints, Rows, subkernel
 from ebbwatch.events.times import DAY, HOUR, MINUTE, NEVER, NO_TIME
+from ebbwatch.events.timing import READING_TIMING
 from ebbwatch.models.traffic.faults import diagnose
-from ebbwatch.models.traffic.reports import IMPLIED_SPEED, NONE, Status, wide
+from ebbwatch.models.traffic.reports import IMPLIED_SPEED, NONE, Status
 
-APPLIED, DUPLICATE, LATE = range(3)
-MAX_STEP_MS = 5 * MINUTE
+MAX_STEP_MS = READING_TIMING.step_ms
 MIN_PATIENCE_MS = 10 * MINUTE
 SETTLING_READINGS = 8  # before these, the interval is a guess
+RECALLED_INTERVALS = 62
 
 SENSOR = np.dtype(
     [
@@ -20,6 +21,7 @@ SENSOR = np.dtype(
         ("heard", "<i8"),  # when it came, by the clock: a sensor whose own clock runs behind is not silent
         ("leap", "<i8"),  # the time of the latest reading that came after a long gap
         ("before_leap", "<i8"),
+        ("missed", "<i8"),  # bit n is set if there was no reading n intervals before the newest
         ("fault_time", "<i8"),
         ("mute_from", "<i8"),
         ("mute_until", "<i8"),
@@ -36,66 +38,74 @@ SENSOR = np.dtype(
     ]
 )
 BLANK_SENSOR = dict.fromkeys(("last", "heard", "leap", "before_leap", "fault_time"), NO_TIME)
-FEED = np.dtype([("serial", "<i8"), ("next_check", "<i8"), ("resumed", "<i8"), ("in_outage", "?")])
+FEED = np.dtype(
+    [("serial", "<i8"), ("next_check", "<i8"), ("next_release", "<i8"), ("resumed", "<i8"), ("in_outage", "?")]
+)
+BLANK_FEED = {"next_check": NEVER, "next_release": NEVER, "resumed": NO_TIME}
 
 
-@kernel
-def admit(
-    feeds: Rows,
-    sensors: Rows,
-    dirty: Bools,
-    places: Rows,
-    rows: Ints,
-    times: Ints,
-    values: Floats,
-    clock: Ints,
-    outcomes: Bytes,
-    reports: Rows,
-    report_clock: Ints,
-) -> int:
-    """Write a report for each reading and each silence, and return how many. A row of -1 is a tick."""
-    feed, count = feeds[0], wide(0)
-    for event in range(len(rows)):
-        now, row, time = clock[event], rows[event], times[event]
-        if now >= feed["next_check"]:
-            first, count = count, _find_silences(feed, sensors, dirty, places, now, reports, count)
-            for silence in range(first, count):
-                report_clock[silence] = now
-        report, report_clock[count] = reports[count], now
-        count += 1
-        _start_report(report, row, time, Status.SKIPPED.value)
-        if row < 0:
-            continue
-        report["serial"] = feed["serial"]
-        feed["serial"] += 1
-        sensor = sensors[row]
-        outcomes[event] = _outcome(sensor, time, now)
-        if outcomes[event] != APPLIED:
-            continue
+class Stage(NamedTuple):
+    """The arrays that the first stage works on."""
 
-        dirty[row] = True
-        last, allowed = sensor["last"], patience(sensor)
-        leap = _follow_time(sensor, time, now)
-        if leap and sensor["quiet"] == 0:
-            _report_silence(reports[count], row, now, Status.GAP.value, last, allowed)
-            report_clock[count] = now
-            count += 1
-        if sensor["quiet"] == Status.OUTAGE.value:
-            feed["in_outage"], feed["resumed"] = False, max(now, time)
-            feed["next_check"] = min(feed["next_check"], _whole_minute(now))
-        sensor["quiet"] = 0
-        feed["next_check"] = min(feed["next_check"], _whole_minute(sensor["heard"] + patience(sensor)))
+    feed: Rows
+    sensors: Rows
+    sensors_dirty: Bools
+    places: Rows
+    lines: Rows
+    reports: Rows
+    report_clock: Ints
+    written: Ints  # one number: how many reports there are
 
-        report["interval"] = sensor["interval"]
-        for measure in range(IMPLIED_SPEED):
-            report["observed"][measure] = values[event, measure]
-        status = diagnose(sensor, report, places[row]["lanes"], leap and time > now + MAX_STEP_MS)
-        if sensor["retired"]:
-            status = Status.RETIRED.value
-        elif sensor["mute_from"] <= time < sensor["mute_until"] and status != Status.LEAP.value:
-            status = Status.MUTED.value
-        report["status"] = status
-    return int(count)
+
+@subkernel
+def check(stage: Stage, row: int, time: int, values: Any, now: int) -> Any:
+    """Write the report of a reading that is newer than its sensor's last, and return it."""
+    feed, sensor = stage.feed[0], stage.sensors[row]
+    stage.sensors_dirty[row] = True
+    report = start_report(stage, row, time, Status.GOOD.value, now)
+    last, allowed = sensor["last"], patience(sensor)
+    if _follow_time(sensor, time, now) and sensor["quiet"] == 0:
+        _report_silence(stage, row, now, Status.GAP.value, last, allowed)
+    if sensor["quiet"] == Status.OUTAGE.value:
+        feed["in_outage"], feed["resumed"] = False, max(now, time)
+        feed["next_check"] = min(feed["next_check"], _whole_minute(now))
+    sensor["quiet"] = 0
+    feed["next_check"] = min(feed["next_check"], _whole_minute(sensor["heard"] + patience(sensor)))
+
+    report["interval"] = sensor["interval"]
+    for measure in range(IMPLIED_SPEED):
+        report["observed"][measure] = values[measure]
+    report["status"] = diagnose(sensor, report, stage.places[row]["lanes"])
+    if sensor["retired"]:
+        report["status"] = Status.RETIRED.value
+    elif sensor["mute_from"] <= time < sensor["mute_until"]:
+        report["status"] = Status.MUTED.value
+    return report
+
+
+@subkernel
+def fills_gap(sensor: Any, time: int) -> bool:
+    """Whether a reading from before the sensor's newest was missing, and so is no repeat. It is missing no more."""
+    intervals = int((sensor["last"] - time) / max(sensor["interval"], 1.0) + 0.5)
+    if intervals > RECALLED_INTERVALS:  # too long ago to know, so it is likely only if others are missing
+        return bool(sensor["missed"] != 0)
+    was_missing = sensor["missed"] >> intervals & 1
+    sensor["missed"] &= ~(1 << intervals)
+    return bool(was_missing)
+
+
+@subkernel
+def go_back(stage: Stage, row: int, time: int, now: int) -> None:
+    """Forget when the sensor reported, or was missed, after a time. What it has learned stays."""
+    sensor, stage.sensors_dirty[row] = stage.sensors[row], True
+    if sensor["last"] >= time + MAX_STEP_MS:
+        is_known = NO_TIME < sensor["before_leap"] < time
+        sensor["last"] = sensor["before_leap"] if is_known else time - max(int(sensor["interval"]), 1)
+        sensor["leap"], sensor["before_leap"], sensor["missed"] = NO_TIME, NO_TIME, 0
+        sensor["usual_gap"] = min(sensor["usual_gap"], MIN_PATIENCE_MS / 1.5)
+    sensor["heard"], sensor["fault_time"] = min(sensor["heard"], now), min(sensor["fault_time"], time)
+    sensor["quiet"] = 0
+    start_report(stage, row, time, Status.REWOUND.value, now)
 
 
 @subkernel
@@ -105,45 +115,84 @@ def patience(sensor: Any) -> int:
 
 
 @subkernel
-def _whole_minute(time: int) -> int:
-    return (time // MINUTE + 1) * MINUTE
+def leap_ms(sensor: Any) -> int:
+    """A reading that comes longer than this after the last is out of the sensor's rhythm."""
+    return patience(sensor) if sensor["readings"] > 1 else 2 * HOUR
 
 
 @subkernel
-def _start_report(report: Any, row: int, time: int, status: int) -> None:
+def start_report(stage: Stage, row: int, time: int, status: int, now: int) -> Any:
+    report, stage.report_clock[stage.written[0]] = stage.reports[stage.written[0]], now
+    stage.written[0] += 1
     report["sensor"], report["time"], report["status"] = row, time, status
-    report["serial"] = -1
+    report["serial"], report["alone"] = -1, False
     report["interval"] = report["score"] = report["pace_z"] = 0.0
     report["channel"] = report["shift"] = 0
     report["pace"] = report["expected_pace"] = report["typical_pace"] = np.nan
     for channel in range(IMPLIED_SPEED + 1):
         report["observed"][channel] = report["expected"][channel] = np.nan
+    return report
 
 
 @subkernel
-def _report_silence(report: Any, row: int, now: int, status: int, last: int, allowed: int) -> None:
-    _start_report(report, row, now, status)
+def find_silences(stage: Stage, now: int) -> None:
+    """Report overdue sensors: as faults, or as an outage if their road or most of the partition stopped too."""
+    feed, live, hushed, in_outage = stage.feed[0], 0, 0, 0
+    for row in range(len(stage.places)):
+        sensor = stage.sensors[row]
+        if sensor["readings"] > 1 and not sensor["retired"] and not sensor["mute_from"] <= now < sensor["mute_until"]:
+            if sensor["quiet"] == Status.OUTAGE.value:
+                in_outage += 1
+            elif sensor["quiet"] == 0:
+                overdue = _is_hushed(stage, row, now)
+                hushed += overdue
+                live += not overdue
+
+    feed["next_check"] = NEVER
+    resumed = feed["resumed"] > NO_TIME and not feed["in_outage"]
+    for row in range(len(stage.places)):
+        sensor = stage.sensors[row]
+        if sensor["readings"] <= 1 or sensor["retired"] or sensor["quiet"] == Status.SILENT.value:
+            continue
+        since, others = _heard(stage, row, now), hushed
+        if sensor["quiet"] == Status.OUTAGE.value:
+            if not resumed:
+                continue
+            # It has as long again to return with the rest.
+            since = feed["resumed"] + stage.lines[stage.places[row]["line"]]["wait"]
+            others = hushed + in_outage
+        if sensor["mute_from"] <= now:
+            since = max(since, sensor["mute_until"])
+        if since + patience(sensor) >= now:
+            feed["next_check"] = min(feed["next_check"], _whole_minute(since + patience(sensor)))
+            continue
+        quiet = Status.OUTAGE.value if others > live or _is_road_hushed(stage, row, now) else Status.SILENT.value
+        if quiet == Status.OUTAGE.value:
+            feed["in_outage"] = True
+        if quiet != sensor["quiet"]:
+            sensor["quiet"], stage.sensors_dirty[row] = quiet, True
+            last = sensor["last"] if sensor["last"] <= now else sensor["before_leap"]
+            if not NO_TIME < last <= now:  # every time that it has sent was wrong
+                last = now - patience(sensor)
+            _report_silence(stage, row, now, quiet, last, patience(sensor))
+
+
+@subkernel
+def _whole_minute(time: int) -> int:
+    return (time // MINUTE + 1) * MINUTE
+
+
+@subkernel
+def _report_silence(stage: Stage, row: int, now: int, status: int, last: int, allowed: int) -> None:
+    report = start_report(stage, row, now, status, now)
     report["serial"], report["interval"] = last, allowed
-
-
-@subkernel
-def _outcome(sensor: Any, time: int, now: int) -> int:
-    if time > sensor["last"]:
-        return APPLIED
-    if time == sensor["last"]:
-        return DUPLICATE
-    if sensor["leap"] > now + MAX_STEP_MS and sensor["before_leap"] < time < sensor["leap"] - patience(sensor):
-        sensor["last"], sensor["leap"] = sensor["before_leap"], NO_TIME  # the leap was a wrong timestamp
-        sensor["usual_gap"] = min(sensor["usual_gap"], MIN_PATIENCE_MS / 1.5)
-        return APPLIED
-    return LATE
 
 
 @subkernel
 def _follow_time(sensor: Any, time: int, now: int) -> bool:
     """Learn the sensor's rhythm, and say whether this reading leaps ahead of it."""
     gap, allowed = time - sensor["last"], patience(sensor)
-    leap = gap > (allowed if sensor["readings"] > 1 else 2 * HOUR)
+    leap = gap > leap_ms(sensor)
     if leap:
         if sensor["last"] != sensor["leap"]:
             sensor["before_leap"] = sensor["last"]
@@ -151,82 +200,44 @@ def _follow_time(sensor: Any, time: int, now: int) -> bool:
     if sensor["readings"] == 1:
         sensor["interval"] = min(gap, HOUR)
     elif sensor["readings"] > 1:
+        intervals = int(min(max(gap / max(sensor["interval"], 1.0) + 0.5, 1.0), RECALLED_INTERVALS))
+        sensor["missed"] = (sensor["missed"] << intervals | (1 << intervals) - 2) & (1 << RECALLED_INTERVALS) - 1
         # Small steps follow the median gap. A long gap earns more patience, but an outage must not earn all of it.
         step = 2.0 if sensor["readings"] < SETTLING_READINGS else 1.1
         if not leap:
             sensor["interval"] = min(max(gap, sensor["interval"] / step**4), sensor["interval"] * step)
         sensor["usual_gap"] = max(sensor["usual_gap"] * (1 - min(gap, allowed) / (30 * DAY)), min(gap, 1.5 * allowed))
     sensor["readings"] = min(sensor["readings"] + 1, SETTLING_READINGS)
-    sensor["last"], sensor["heard"] = time, now if leap and now > NO_TIME else max(now, time)
+    sensor["last"], sensor["heard"] = time, now if leap else max(now, time)
     return bool(leap and sensor["readings"] > 1)
 
 
 @subkernel
-def _heard(sensor: Any, now: int) -> int:
-    """A leap counts as news of the sensor once the clock has followed it."""
-    return int(max(sensor["heard"], sensor["last"]) if sensor["last"] <= now + MAX_STEP_MS else sensor["heard"])
+def _heard(stage: Stage, row: int, now: int) -> int:
+    """When the sensor's silence begins to count: not before its road has stopped waiting for its next reading."""
+    sensor, line = stage.sensors[row], stage.lines[stage.places[row]["line"]]
+    if sensor["last"] > now + MAX_STEP_MS:  # a leap is news of the sensor once the watermark has followed it
+        return int(sensor["heard"] + line["wait"])
+    heard = max(sensor["heard"], sensor["last"])
+    return int(max(heard, min(sensor["last"] + line["offset"], heard) + line["wait"]))
 
 
 @subkernel
-def _is_hushed(sensor: Any, now: int) -> bool:
+def _is_hushed(stage: Stage, row: int, now: int) -> bool:
     """On its way to silence, if not yet there."""
-    return bool(now - _heard(sensor, now) > max(patience(sensor) // 2, 1.5 * sensor["interval"]))
+    sensor = stage.sensors[row]
+    return bool(now - _heard(stage, row, now) > max(patience(sensor) // 2, 1.5 * sensor["interval"]))
 
 
 @subkernel
-def _is_road_hushed(row: int, sensors: Rows, places: Rows, now: int) -> bool:
-    hushed = 0
+def _is_road_hushed(stage: Stage, row: int, now: int) -> bool:
+    hushed, places = 0, stage.places
     while places[row]["upstream"] != NONE:
         row = places[row]["upstream"]
     while row != NONE:
-        if sensors[row]["readings"] > 0 and not sensors[row]["retired"]:
-            if not _is_hushed(sensors[row], now):
+        if stage.sensors[row]["readings"] > 0 and not stage.sensors[row]["retired"]:
+            if not _is_hushed(stage, row, now):
                 return False
             hushed += 1
         row = places[row]["downstream"]
     return hushed > 1
-
-
-@subkernel
-def _find_silences(feed: Any, sensors: Rows, dirty: Bools, places: Rows, now: int, reports: Rows, count: int) -> int:
-    """Report overdue sensors: as faults, or as an outage if their road or most of the partition stopped too."""
-    live = hushed = in_outage = 0
-    for row in range(len(places)):
-        sensor = sensors[row]
-        if sensor["readings"] > 1 and not sensor["retired"] and not sensor["mute_from"] <= now < sensor["mute_until"]:
-            if sensor["quiet"] == Status.OUTAGE.value:
-                in_outage += 1
-            elif sensor["quiet"] == 0:
-                overdue = _is_hushed(sensor, now)
-                hushed += overdue
-                live += not overdue
-
-    feed["next_check"] = NEVER
-    resumed = feed["resumed"] > NO_TIME and not feed["in_outage"]
-    for row in range(len(places)):
-        sensor = sensors[row]
-        if sensor["readings"] <= 1 or sensor["retired"] or sensor["quiet"] == Status.SILENT.value:
-            continue
-        since, others = _heard(sensor, now), hushed
-        if sensor["quiet"] == Status.OUTAGE.value:
-            if not resumed:
-                continue
-            since, others = feed["resumed"], hushed + in_outage  # it has as long again to return with the rest
-        if sensor["mute_from"] <= now:
-            since = max(since, sensor["mute_until"])
-        if since + patience(sensor) >= now:
-            feed["next_check"] = min(feed["next_check"], _whole_minute(since + patience(sensor)))
-            continue
-        quiet = (
-            Status.OUTAGE.value if others > live or _is_road_hushed(row, sensors, places, now) else Status.SILENT.value
-        )
-        if quiet == Status.OUTAGE.value:
-            feed["in_outage"] = True
-        if quiet != sensor["quiet"]:
-            sensor["quiet"], dirty[row] = quiet, True
-            last = sensor["last"] if sensor["last"] <= now else sensor["before_leap"]
-            if not NO_TIME < last <= now:  # every time that it has sent was wrong
-                last = now - patience(sensor)
-            _report_silence(reports[count], row, now, quiet, last, patience(sensor))
-            count += 1
-    return count

@@ -1,4 +1,4 @@
-"""The record that passes through the stages of traffic scoring: health, baselines, roads, then alerts.
+"""The record that passes through the stages of traffic scoring: admission, baselines, roads, then alerts.
 
 A report is a reading, or the news that a sensor has gone quiet or was given an instruction.
 """
@@ -26,7 +26,6 @@ class Status(IntEnum):
     GOOD = 0
     # Readings that are not learned from, and raise no traffic alert.
     SUSPECT = 1  # a repeat of the last reading, or one that follows a run of faults
-    LEAP = 2  # the first after a long gap, which may yet turn out to have a wrong time
     MUTED = 3
     RETIRED = 4
     IMPOSSIBLE = 5
@@ -37,8 +36,10 @@ class Status(IntEnum):
     SILENT = 9
     OUTAGE = 10  # silent, together with most of the partition
     CLEARED = 11  # an operator's instruction ends the sensor's alerts
-    SKIPPED = 12  # a late reading, a duplicate or a tick: only its clock matters
+    SKIPPED = 12  # a tick, or a reading that is not scored now: only its clock matters
     GAP = 13  # a silence that ended before the clock showed it
+    REWOUND = 14  # what the sensor said after `time` had a wrong date
+    MOVED = 15  # the sensor map has put it on another partition
 
 
 REPORT = np.dtype(
@@ -55,6 +56,7 @@ REPORT = np.dtype(
         ("expected_pace", "<f4"),
         ("typical_pace", "<f4"),  # over all times of the week
         ("pace_z", "<f4"),
+        ("alone", "?"),  # it came too late for its road, or is far ahead of it
         ("status", "u1"),
         ("channel", "u1"),  # the one that is at fault, or furthest from its usual
         ("shift", "i1"),  # 1 or -1 if this reading confirmed a lasting rise or fall in `channel`
@@ -63,4 +65,7 @@ REPORT = np.dtype(
 
 BLANK_REPORT = {"time": NO_TIME, "status": Status.SKIPPED, "observed": np.nan, "expected": np.nan}
 
-PLACE = np.dtype([("road", "<i4"), ("upstream", "<i4"), ("downstream", "<i4"), ("lanes", "<i4"), ("position", "<f8")])
+# `line` is where a sensor's readings are put in order: its road's, or its own if it is on no road.
+PLACE = np.dtype(
+    [*((name, "<i4") for name in ("road", "line", "upstream", "downstream", "lanes")), ("position", "<f8")]
+)

@@ -63,15 +63,14 @@ def gather(
             ready, next_due = _first_due(roads, now)
             continue
         sensor, time, status, interval = report["sensor"], report["time"], report["status"], report["interval"]
-        if status >= Status.SKIPPED.value or status == Status.LEAP.value:
+        if status == Status.SKIPPED.value or status == Status.GAP.value:
             row += 1
             continue
 
         number = places[sensor]["road"]
-        joins = number != NONE and status < Status.SILENT.value
+        joins = number != NONE and status < Status.SILENT.value and not report["alone"]
         if number != NONE:
             road = roads[number]
-            joins = joins and (now == NO_TIME or time <= max(now, road["time"]) + 3 * interval + 10 * MINUTE)
             is_next = joins and time >= road["time"] + max(0.9 * interval, 1.0)
             if road["due"] != NEVER and (stations[sensor]["pending"] or is_next):
                 ready = number  # this report belongs to the road's next frame, and waits for this one

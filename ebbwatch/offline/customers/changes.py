@@ -8,6 +8,7 @@ from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.files import ReadOptions, Source
 from ebbwatch.events.ids import MAX_ID_BYTES, clean_id
 from ebbwatch.events.schemas import ERASE, Control
+from ebbwatch.events.times import now_ms
 from ebbwatch.offline.customers.history import Log
 from ebbwatch.producers.frames import send_closing_tick, send_frame
 from ebbwatch.producers.publisher import open_publisher
@@ -31,9 +32,10 @@ def load(
     history = Log.read(orders, setup.site, options)
     before = _outcomes(settings)
     with open_publisher(settings, "orders") as publisher:
-        publisher.send_control(Control(LOAD, time=history.end_ms, details={"currency": history.site.currency}))
+        end_ms = min(history.end_ms, now_ms())
+        publisher.send_control(Control(LOAD, time=end_ms, details={"currency": history.site.currency}))
         send_frame(publisher, "orders", history.frame.with_columns(history=True), setup.sensors, progress=progress)
-        send_closing_tick(publisher, "orders", history.frame)
+        send_closing_tick(publisher, "orders", history.frame, setup.sensors)
         ends = publisher.flush()
     if not wait_for_commit(settings, "orders", ends):
         return Load(len(history.frame), None)

@@ -1,6 +1,7 @@
 """`customers forecast`: revenue by day, week or month, in total and by segment."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from typing import Any
@@ -19,7 +20,7 @@ from ebbwatch.models.customers.money import Money
 from ebbwatch.models.site import Site, chosen
 from ebbwatch.offline.customers.history import History, Log
 from ebbwatch.offline.customers.season_fit import fit_baseline
-from ebbwatch.offline.customers.series import CALENDARS, LEAST_PERIODS, SIGMAS, Every, project
+from ebbwatch.offline.customers.series import CALENDARS, LEAST_PERIODS, SIGMAS, Every, project_across
 
 log = logging.getLogger(__name__)
 
@@ -84,23 +85,35 @@ def forecast(
 
 
 def forecast_daily(
-    daily: pl.DataFrame, first: date, end: date, money: Money, every: Every = "week", periods: int = 13
+    daily: pl.DataFrame,
+    first: date,
+    end: date,
+    money: Money,
+    every: Every = "week",
+    periods: int = 13,
+    unknown: Sequence[tuple[date, date]] = (),
 ) -> Forecast:
-    """The total, from `day` and `revenue`. Only whole periods from the day `first` and before the day `end` count."""
+    """The total, from `day` and `revenue`. Only whole periods from the day `first` and before the day `end` count.
+
+    `unknown` holds the first and last day of each time whose orders are missing. Its periods are not taken for zeros.
+    """
     _check(every, periods)
     length = _LENGTHS[every]
     edges = pl.date_range(pl.lit(first).dt.truncate(length), end, length, eager=True)
     edges = edges.filter(edges >= first)
-    if len(edges) <= LEAST_PERIODS:
+    is_known = np.ones(max(len(edges) - 1, 0), np.bool_)
+    for since, until in unknown:
+        is_known &= ((edges[1:] <= since) | (edges[:-1] > until)).to_numpy()
+    if is_known.sum() < LEAST_PERIODS:
         shorter = " or a shorter --every" if every != "day" else ""
         raise EbbwatchError(f"A forecast needs {LEAST_PERIODS} whole {every}s of orders. Give more history{shorter}.")
     totals = daily.sort("day").group_by(period=pl.col("day").dt.truncate(length)).agg(pl.col("revenue").sum())
     past = edges[:-1].to_frame("period").join(totals, "period", how="left", maintain_order="left")
     past = past.with_columns(pl.col("revenue").fill_null(0).round(money.digits))
-    projection = project(past["revenue"].to_numpy(), every, periods)
+    projection = project_across(np.where(is_known, past["revenue"].to_numpy(), np.nan), every, periods)
     ahead = pl.date_range(edges[-1], edges[-1] + timedelta(31 * periods), length, eager=True)[:periods]
     future = _rows(ahead, TOTAL, projection.mean, projection.spread, money)
-    return Forecast(past, future, projection.methods, projection.arima, every, money)
+    return Forecast(past.filter(is_known), future, projection.methods, projection.arima, every, money)
 
 
 def _check(every: str, periods: int) -> None:

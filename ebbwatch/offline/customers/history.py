@@ -1,5 +1,6 @@
 """A file's orders in one ledger, which can describe any customer at any instant."""
 
+import logging
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -10,11 +11,13 @@ import polars as pl
 
 from ebbwatch.compiled import Ints, Rows
 from ebbwatch.engine.orders.books import Books
-from ebbwatch.engine.replay import by_partition, closing_time
+from ebbwatch.engine.replay import by_partition
+from ebbwatch.engine.timeline import closing_time
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.columns import Orders
 from ebbwatch.events.files import ReadOptions, Source, read_orders
 from ebbwatch.events.times import DAY, Moment, to_datetime, to_ms
+from ebbwatch.events.timing import ORDER_TIMING
 from ebbwatch.models.customers.days import midnights
 from ebbwatch.models.customers.ledger import ADDED, CHANGED, REPEATED, Postings, book_all
 from ebbwatch.models.customers.money import Money
@@ -23,6 +26,8 @@ from ebbwatch.models.site import Site
 from ebbwatch.state.tables import State
 
 CLOSED_DAYS = 4  # a long weekend
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,14 @@ class Log:
         loaded = read_orders(source, replace(options or ReadOptions(), timezone=site.timezone))
         if loaded.frame.is_empty():
             raise EbbwatchError("There are no orders to read. Check the file, and the reasons for any rows set aside.")
-        end_ms = closing_time(loaded.frame["timestamp"].dt.epoch("ms").to_numpy())
+        times = loaded.frame["timestamp"].dt.epoch("ms").to_numpy()
+        end_ms = closing_time(times, ORDER_TIMING)
+        if strays := len(times) - int(times.searchsorted(end_ms + DAY)):
+            log.warning(
+                "%s orders, from %s on, lie in the future or far beyond the rest, so their dates are taken to be "
+                "wrong. Scores are for %s and leave them out.",
+                *(f"{strays:,}", to_datetime(times[-strays]).date(), to_datetime(end_ms).date()),
+            )
         return cls(loaded.frame, _with_currency(site, loaded.frame), end_ms, len(loaded.rejects), loaded.duplicates)
 
     def before(self, cutoff: Moment | int | None) -> Self:
@@ -117,7 +129,7 @@ class History:
     @property
     def traded_until(self) -> int:
         """The end of the data. A cutoff long after the last order is not a time in which nobody bought."""
-        last = closing_time(self._posted.time)
+        last = closing_time(self._posted.time, ORDER_TIMING)
         return self.end_ms if self.end_ms <= last + CLOSED_DAYS * DAY else last
 
     def buyers(self, as_of: int) -> Ints:

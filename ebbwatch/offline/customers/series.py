@@ -1,7 +1,7 @@
 """Forecasting one series: ARIMA and simple methods, each weighted by how it did in a rolling backtest."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -42,6 +42,19 @@ class Projection:
     spread: Floats  # the standard deviation of each period's error
     methods: list[dict[str, Any]]  # `method`, `backtest_mase` and `weight`
     arima: dict[str, Any] | None  # its orders and checks
+
+
+def project_across(series: Floats, every: Every, periods: int) -> Projection:
+    """As `project`, where NaN is a period that is not known. Each run of them is forecast from those before it."""
+    known = np.flatnonzero(~np.isnan(series))
+    filled = series[known[0] : known[-1] + 1].copy()
+    while len(gaps := np.flatnonzero(np.isnan(filled))):
+        start, size = gaps[0], int(np.isnan(filled[gaps[0] :]).argmin())
+        is_enough = start >= LEAST_PERIODS
+        filled[start : start + size] = project(filled[:start], every, size).mean if is_enough else np.nanmean(filled)
+    skipped = len(series) - 1 - int(known[-1])
+    projection = project(filled, every, skipped + periods)
+    return replace(projection, mean=projection.mean[skipped:], spread=projection.spread[skipped:])
 
 
 def project(series: Floats, every: Every, periods: int) -> Projection:

@@ -10,10 +10,12 @@ import polars as pl
 from ebbwatch.engine.orders import OrdersProcessor
 from ebbwatch.engine.processor import Setup
 from ebbwatch.engine.stored import read_partitions, shard_of
+from ebbwatch.engine.timeline import stream_time
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.ids import clean_id
 from ebbwatch.events.index import ABSENT
-from ebbwatch.events.times import NO_TIME, to_datetime
+from ebbwatch.events.times import to_datetime
+from ebbwatch.events.timing import ORDER_TIMING
 from ebbwatch.models.customers.segments import ACTIONS
 from ebbwatch.offline.customers.scoring import customer_rows, ranked
 from ebbwatch.state import queries
@@ -28,7 +30,7 @@ def export(store: Store, reasons: bool = False) -> pl.DataFrame:
     clock, parts = stream_clock(store), []
     for partition in read_partitions(store, OrdersProcessor):
         processor = cast(OrdersProcessor, partition.processor)
-        parts.append(customer_rows(processor.books, processor.scorer, max(clock, partition.clock.now), reasons))
+        parts.append(customer_rows(processor.books, processor.scorer, clock, reasons))
     if not parts:
         raise EbbwatchError("No orders have been consumed yet. Run `ebbwatch consume orders`.")
     customers = pl.concat(parts)
@@ -42,7 +44,7 @@ def explain(store: Store, customer_id: str) -> dict[str, Any]:
     customer_id = clean_id(customer_id)
     for partition in read_partitions(store, OrdersProcessor, [shard_of(store, OrdersProcessor, customer_id, Setup())]):
         processor = cast(OrdersProcessor, partition.processor)
-        books, clock = processor.books, max(stream_clock(store), partition.clock.now)
+        books, clock = processor.books, stream_clock(store)
         customer = books.customers.row(customer_id)
         if customer != ABSENT and len(
             rows := customer_rows(books, processor.scorer, clock, True, np.array([customer]))
@@ -68,7 +70,7 @@ def segment_sizes(store: Store) -> pl.DataFrame:
 
 
 def stream_clock(store: Store) -> int:
-    return max((head.clock for head in queries.heads(store, "orders")), default=NO_TIME)
+    return stream_time(queries.heads(store, "orders"), ORDER_TIMING).now
 
 
 def mixed_currencies(currencies: list[str]) -> str:

@@ -31,7 +31,8 @@ class LiveWorld:
         past = simulate_roads(NOW - ROAD_DAYS_BEFORE * DAY, ROAD_DAYS_BEFORE, roads=ROADS)
         days = SHOP_DAYS_BEFORE + SHOP_DAYS_AHEAD
         orders = simulate_shop(NOW - SHOP_DAYS_BEFORE * DAY, days, customers=CUSTOMERS).orders
-        self._orders = orders.with_columns(currency=pl.lit("EUR"))
+        # Left on for days, the simulation overtakes the wall clock.
+        self._orders = orders.with_columns(currency=pl.lit("EUR"), simulated=True)
         self.setups = {
             "traffic": Setup(train_traffic(past.readings, None, past.sensors, past.incidents, quick=True)),
             "orders": Setup(train_customers(_between(self._orders, 0, NOW), algorithm="linear")),
@@ -44,11 +45,12 @@ class LiveWorld:
             for day in count():
                 sent = NOW + day * DAY
                 roads, midnight = simulate_roads(sent, 1, roads=ROADS, seed=day + 1), sent + DAY
+                readings = roads.readings.with_columns(simulated=True)
                 incidents = roads.incidents.select(pl.col("start", "end").dt.epoch("ms")).rows()
                 opening = next((start for start, _ in incidents if start > NOW + 10 * HOUR), 0) if day == 0 else 0
                 while sent < midnight:
                     until = min(max(sent + _step_ms(sent, incidents), opening - 3 * MINUTE), midnight)
-                    send_frame(traffic, "traffic", _between(roads.readings, sent, until), roads.sensors)
+                    send_frame(traffic, "traffic", _between(readings, sent, until), roads.sensors)
                     send_frame(shop, "orders", _between(self._orders, sent, until), self.setups["orders"].sensors)
                     sent = until
                     if stop.wait(STEP_SECONDS):

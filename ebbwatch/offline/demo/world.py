@@ -94,7 +94,7 @@ def stream_days(
     ):
         with open_publisher(settings, stream) as publisher:
             send_frame(publisher, stream, step, setup.sensors)
-            send_closing_tick(publisher, stream, step)
+            send_closing_tick(publisher, stream, step, setup.sensors)
         with Worker(settings, stream, setup, on_alerts) as worker:
             worker.run(drain=True)
 

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from ebbwatch.engine.replay import closing_time
+from ebbwatch.engine.timeline import closing_time
 from ebbwatch.engine.traffic.wording import duration, is_outage, outage, silence
 from ebbwatch.events.alerts import Alert
 from ebbwatch.events.times import HOUR, NEVER, to_datetime
+from ebbwatch.events.timing import READING_TIMING
 from ebbwatch.offline.traffic.recording import Recorder
 
 FEED = "traffic"
@@ -75,7 +76,7 @@ def _silences(recorders: list[Recorder], frame: pl.DataFrame) -> list[Silence]:
         check_sortedness=False,
     )
     noticed, back = pl.col("last") + pl.col("patience"), pl.col("back").fill_null(NEVER)
-    end_ms = closing_time(frame.select(_MS).to_series().to_numpy())
+    end_ms = closing_time(frame.select(_MS).to_series().to_numpy(), READING_TIMING)
     stops = stops.filter(noticed < back, noticed < end_ms).select("last", noticed.alias("noticed"), back, "sensor_id")
     return [Silence(*row) for row in stops.iter_rows()]
 

@@ -14,7 +14,7 @@ from ebbwatch.events.ids import clean_id
 from ebbwatch.events.sensors import SensorMap
 from ebbwatch.producers.bridge.messages import Source
 from ebbwatch.producers.publisher import BY_KEY, KafkaPublisher
-from ebbwatch.producers.routing import consumers_setup, keys_of, partitions_of
+from ebbwatch.producers.routing import FollowedMap, as_sent, keys_of, partitions_of
 from ebbwatch.settings import Settings
 
 SHOWN_REJECTS = 3
@@ -28,7 +28,7 @@ class Outlets:
     def __init__(self, settings: Settings, sensors: SensorMap | None, on_only_guests: Callable[[int], None]) -> None:
         """`on_only_guests` hears how many orders are about to be sent, if none of them names a customer."""
         self._settings, self._given_sensors, self._on_only_guests = settings, sensors, on_only_guests
-        self._open: dict[str, tuple[KafkaPublisher, SensorMap]] = {}
+        self._open: dict[str, tuple[KafkaPublisher, FollowedMap]] = {}
         self._queued: dict[str, tuple[list[bytes], list[Source]]] = defaultdict(lambda: ([], []))
         self._rejects_to_show = SHOWN_REJECTS
         self.rejects: dict[str, Reject] = {}  # not yet published, by origin
@@ -59,7 +59,7 @@ class Outlets:
                 entities = decoded.events.key[order]
                 partitions = partitions_of(entities, sensors, publisher.partitions).tolist()
                 in_order = [values[at] for at in decoded.positions[order].tolist()]
-                publisher.send(partitions, keys_of(entities, sensors), in_order)
+                publisher.send(partitions, keys_of(entities, sensors), as_sent(stream, sensors, in_order))
         self._queued.clear()
 
     def publish_rejects(self) -> None:
@@ -80,7 +80,7 @@ class Outlets:
 
     def _outlet(self, name: str) -> tuple[KafkaPublisher, SensorMap]:
         if name not in self._open:
-            mapped = name == "traffic"
-            sensors = consumers_setup(self._settings, name, self._given_sensors).sensors if mapped else SensorMap()
+            sensors = FollowedMap(self._settings, name, self._given_sensors)
             self._open[name] = KafkaPublisher(self._settings, name, offsets_wanted=False), sensors
-        return self._open[name]
+        publisher, sensors = self._open[name]
+        return publisher, sensors()

@@ -11,9 +11,11 @@ import numpy as np
 
 from ebbwatch.errors import EbbwatchError, UnavailableError
 from ebbwatch.events.decoding import MAX_EVENT_BYTES, STREAMS
+from ebbwatch.events.times import now_ms
+from ebbwatch.events.timing import TOLERANCE_MS, is_simulated, why_ahead
 from ebbwatch.models.tables.scorer import TableScorer
 from ebbwatch.producers.publisher import Publisher, open_publisher
-from ebbwatch.producers.routing import keys_of, partitions_of
+from ebbwatch.producers.routing import as_sent, is_unmapped, keys_of, partitions_of
 from ebbwatch.settings import Settings
 from ebbwatch.web.backend.errors import ConflictError
 from ebbwatch.web.backend.streams import Streams
@@ -96,6 +98,15 @@ class Intake:
         if stream == "records" and setup.model:
             _, faults = TableScorer.of(setup.model).read(decoded.events.fields.tolist())
             reasons |= {int(decoded.positions[row]): reason for row, reason in faults.items()}
+        ahead_ms = decoded.events.latest_time - now_ms()
+        for row in np.flatnonzero(ahead_ms > TOLERANCE_MS).tolist():
+            if not is_simulated(messages[position := int(decoded.positions[row])]):
+                reasons[position] = why_ahead(ahead_ms[row])
+        if is_unmapped(stream, setup.sensors):
+            sound = decoded.positions.tolist()
+            marked = as_sent(stream, setup.sensors, [messages[position] for position in sound])
+            for position, event in zip(sound, marked, strict=True):
+                messages[position] = event
         for position in decoded.rejected:
             messages[position] = messages[position][: MAX_EVENT_BYTES + 1]
         for position in decoded.controls:  # in an array, no consumer obeys it

@@ -1,6 +1,7 @@
 """The revenue forecast of a running shop, from the daily takings that its partitions keep."""
 
-from datetime import timedelta
+from datetime import date, timedelta
+from itertools import pairwise
 from typing import cast
 from zoneinfo import ZoneInfo
 
@@ -11,7 +12,7 @@ import polars as pl
 from ebbwatch.engine.orders import OrdersProcessor
 from ebbwatch.engine.stored import read_partitions
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.times import to_datetime
+from ebbwatch.events.times import LATEST, NEVER, NO_TIME, to_datetime
 from ebbwatch.models.customers.ledger import TAKINGS_DAYS
 from ebbwatch.models.customers.money import Money
 from ebbwatch.offline.customers.forecasting import Forecast, forecast_daily
@@ -21,16 +22,19 @@ from ebbwatch.state.store import Store
 
 def revenue_forecast(store: Store) -> Forecast:
     """Thirteen weeks on. The first and the latest day of orders may be incomplete, so they are left out."""
-    parts, currencies, timezone = [], set(), "UTC"
+    parts, currencies, timezone, loaded_until, live_since = [], set(), "UTC", NO_TIME, NEVER
     for partition in read_partitions(store, OrdersProcessor):
-        books, timezone = cast(OrdersProcessor, partition.processor).books, partition.processor.setup.site.timezone
+        processor = cast(OrdersProcessor, partition.processor)
+        books, timezone = processor.books, processor.setup.site.timezone
+        loaded_until = max(loaded_until, processor.loaded_until)
+        live_since = min(live_since, partition.watermark.live_since)
         takings = books.takings()
         days = np.ascontiguousarray(takings["day"])
         parts.append(pl.DataFrame({"day": days, "revenue": takings["revenue"] / books.money.unit}))
         currencies |= {books.money.currency} - {""}
     if len(currencies) > 1:
         raise EbbwatchError(mixed_currencies(sorted(currencies)))
-    today = to_datetime(max(stream_clock(store), 0)).astimezone(ZoneInfo(timezone)).date()
+    today = _local_day(stream_clock(store), timezone)
     day = pl.col("day")
     daily = (
         pl.concat(parts)
@@ -38,7 +42,15 @@ def revenue_forecast(store: Store) -> Forecast:
         .filter(day.is_between(today - timedelta(TAKINGS_DAYS - 1), today))
     )
     first, last = daily.select(first=day.min(), last=day.max()).row(0) if len(daily) else (today, today)
+    # Nobody was listening between the end of loaded history and the next order, or just before the feed went live.
+    seams = _local_day(loaded_until - 1, timezone), _local_day(live_since, timezone) - timedelta(1)
+    gaps = [(since, until) for since, until in pairwise(daily["day"].unique().sort()) if (until - since).days > 1]
+    unknown = [(since, until) for since, until in gaps if any(since <= seam < until for seam in seams)]
     try:
-        return forecast_daily(daily, first + timedelta(1), last, Money(min(currencies, default="")))
+        return forecast_daily(daily, first + timedelta(1), last, Money(min(currencies, default="")), unknown=unknown)
     except EbbwatchError as error:
         raise EbbwatchError(f"{str(error).partition('. ')[0]}.") from None  # its advice is about flags
+
+
+def _local_day(time_ms: int, timezone: str) -> date:
+    return to_datetime(min(max(time_ms, 0), LATEST)).astimezone(ZoneInfo(timezone)).date()

@@ -9,6 +9,7 @@ from datetime import datetime
 import msgspec
 
 from ebbwatch.engine.partition import OUTCOMES
+from ebbwatch.engine.timeline import stream_time
 from ebbwatch.engine.traffic.wording import duration
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.decoding import STREAMS
@@ -63,8 +64,7 @@ class Status:
 
     def of(self, stream: str) -> StreamStatus:
         heads = queries.heads(self._store, stream)
-        last_ms = max((head.last_event for head in heads), default=NO_TIME)
-        clock_ms = max((head.clock for head in heads), default=NO_TIME)
+        clock_ms, last_ms, _ = stream_time(heads, STREAMS[stream].timing)
         open_alerts = sum((Counter(head.open_alerts) for head in heads), Counter[str]())
         samples = list(self._samples[stream])[-RATE_SAMPLES:]
         return StreamStatus(

@@ -25,6 +25,7 @@ KIND_NAMES = {
     "customer.unusual_order": "Unusual order",
     "record.flagged": "Flagged record",
     "feed.silent": "Silent feed",
+    "feed.late": "Late readings",
     "model.drift": "Model drift",
 }
 _ENTITY_PAGES = {"traffic": "/traffic/sensor", "customer": "/customers/one"}

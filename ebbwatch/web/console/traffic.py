@@ -24,7 +24,7 @@ from ebbwatch.web.console.charts import by_the_hour
 from ebbwatch.web.console.pages import render
 
 INCIDENT = "traffic.incident"
-OTHER_KINDS = ("traffic.anomaly", "traffic.sensor_fault", "feed.silent", "model.drift")
+OTHER_KINDS = ("traffic.anomaly", "traffic.sensor_fault", "feed.silent", "feed.late", "model.drift")
 MOST_INCIDENTS, CHARTED_ROADS, LISTED_ROADS, PAGE_SENSORS = 60, 2, 24, 100
 
 router = APIRouter()
