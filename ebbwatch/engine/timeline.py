@@ -38,7 +38,7 @@ class StreamTime(NamedTuple):
 @kernel
 def trial_ms(gap_ms: int, timing: Timing) -> int:
     """How long the stream must go on after a gap, for the gap to be real. The longer the gap, the more it takes."""
-    return 0 if gap_ms <= timing.gap_ms else min(max(gap_ms // 16, timing.step_ms), timing.trial_ms)
+    return 0 if gap_ms <= timing.gap_ms else min(max(gap_ms // 16, timing.delay_ms), gap_ms, timing.trial_ms)
 
 
 @subkernel
@@ -123,12 +123,14 @@ def _first_stray(stretches: Rows, timing: Timing) -> int:
     longest_before = np.append(0, np.maximum.accumulate(gaps)[:-1])
     spacing = (last[:-1] - first[0] - longest_before) / earlier
     for at in np.flatnonzero((earlier >= LEAST_EVENTS) & (gaps > UNUSUAL_SPACINGS * spacing)).tolist():
-        tail, gap, needed = stretches[at + 1 :], gaps[at], trial_ms(gaps[at], timing)
-        if tail["live"].any() or abs(now_ms() - last[-1]) < needed or (gaps[:at] > gap / 2).sum() >= ROUTINE_GAPS:
+        tail, gap, age = stretches[at + 1 :], gaps[at], abs(now_ms() - last[-1])
+        if tail["live"].any() or (gaps[:at] > gap / 2).sum() >= ROUTINE_GAPS:
             continue
         # Scattered wrong dates span a long time with few events, and a burst has many events in a short time.
         followed = min(last[-1] - first[at + 1], (tail["events"].sum() - 1) * spacing[at])
-        if followed < gap / 4 if tail["left"][0] else followed < needed and gap > timing.far_ms:
+        # A tail that ends about now is seldom there by chance.
+        was_left = tail["left"][0] and followed < gap / 4 and age > timing.gap_ms
+        if was_left or (gap > timing.far_ms and followed < trial_ms(gap, timing) <= age):
             return int(at + 1)
     return 0
 

@@ -135,10 +135,11 @@ def _follow(
 
 @subkernel
 def _has_come_back(mark: Any, stretches: Rows, at: int, time: int, is_latest: bool, timing: Timing) -> bool:
-    """Whether the stream goes on from before a jump, and has done so for longer than it followed the jump."""
-    goes_on = is_latest or (mark["returns"] > 0 and mark["first_return"] <= time <= mark["last_return"])
-    if not goes_on or time >= mark["now"] - timing.delay_ms:
+    """Whether the stream goes on from before a jump, and has done so for long enough to be believed."""
+    if time >= mark["now"] - timing.delay_ms:
         mark["returns"] = 0
+        return False
+    if not is_latest and not (mark["returns"] > 0 and time == mark["last_return"]):  # only late, or a repeat
         return False
     landed, followed, is_live = mark["now"], 0, False  # ticks alone may have made the jump
     for later in range(at + 1, mark["stretches"]):
@@ -151,7 +152,10 @@ def _has_come_back(mark: Any, stretches: Rows, at: int, time: int, is_latest: bo
     if mark["returns"] == 0 or time < mark["first_return"]:
         mark["returns"], mark["first_return"], mark["last_return"] = 0, time, time
     mark["returns"], mark["last_return"] = mark["returns"] + 1, max(mark["last_return"], time)
-    return bool(mark["returns"] >= RUN_OF_SEVERAL and time - mark["first_return"] > min(followed, timing.trial_ms))
+    # A clock that jumps back also goes on from an earlier time, but from one with less of the stream behind it.
+    has_history = time - stretches[0]["first"] > followed
+    has_lasted = time - mark["first_return"] > min(followed, timing.trial_ms // 2)
+    return bool(mark["returns"] >= RUN_OF_SEVERAL and has_history and has_lasted)
 
 
 @subkernel

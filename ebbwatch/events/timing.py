@@ -23,7 +23,7 @@ class Timing(NamedTuple):
     is_shared: bool  # all partitions keep one time, as their results are added up and compared
 
 
-READING_TIMING = Timing(5 * MINUTE, 30 * MINUTE, 10 * MINUTE, 10 * MINUTE, 15 * MINUTE, is_shared=False)
+READING_TIMING = Timing(5 * MINUTE, 30 * MINUTE, 10 * MINUTE, 10 * MINUTE, 30 * MINUTE, is_shared=False)
 ORDER_TIMING = Timing(12 * HOUR, 12 * HOUR, 4 * DAY, 300 * DAY, 30 * DAY, is_shared=True)
 ARRIVAL_TIMING = Timing(DAY, DAY, DAY, DAY, DAY, is_shared=False)  # of events that take their time from the log
 

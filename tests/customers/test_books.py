@@ -190,7 +190,8 @@ def test_currencies_are_added_only_with_rates(model):
 
 def test_an_order_beyond_the_ledger_is_refused_once_its_time_is_folded():
     till = Till()
-    till.tick(1_000)
+    for day in range(0, 1_001, 25):
+        till.tick(day)
     old = weekly("ann", 100)
     history = [event | {"history": True} for event in old]
     assert till.send(*history) == {"applied": 100}

@@ -17,11 +17,14 @@ from ebbwatch.engine.processor import Effects, Processor, Setup
 from ebbwatch.events.alerts import Alert
 from ebbwatch.events.decoding import ORDERS
 from ebbwatch.events.schemas import Control
+from ebbwatch.events.sensors import SensorMap
+from ebbwatch.producers.frames import send_frame
 from ebbwatch.producers.kafka import confluent_config
 from ebbwatch.producers.publisher import open_publisher
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store, queries
-from tests.support import NOON, messages_in
+from ebbwatch.state.catalogue import Catalogue
+from tests.support import NOON, drain, messages_in
 
 SECRET = "whsec_" + "c2VjcmV0" * 4
 
@@ -70,6 +73,34 @@ def running(settings, stream="orders", setup=None, **options):
             thread.join()
             if worker.failure:
                 raise worker.failure
+
+
+def produce(cli, settings, stream, frame):
+    frame.write_csv("produced.csv")
+    cli("produce", stream, "produced.csv", settings=settings)
+
+
+def send_rows(settings, stream, frame, sensors=None):
+    """In the order given, and with no closing tick, as an application sends them."""
+    with open_publisher(settings, stream) as publisher:
+        send_frame(publisher, stream, frame, sensors or SensorMap())
+
+
+def consume(settings, stream, setup):
+    alerts = []
+    drain(settings, stream, setup, on_alerts=alerts.extend)
+    return alerts
+
+
+def sensor_health(settings):
+    with open_store(settings) as store:
+        rows = [
+            json.loads(row)
+            for shard in Catalogue(store).shards("traffic")
+            for row in store.view(shard, "sensors").values()
+        ]
+    assert len(rows) == len({row["sensor_id"] for row in rows}), "a sensor is shown by two partitions"
+    return {row["sensor_id"]: row["health"] for row in rows}
 
 
 def heads(settings, stream="orders"):

@@ -10,9 +10,11 @@ from devtools.servers import Kafka, Redis
 from ebbwatch.engine.processor import Setup
 from ebbwatch.events.files import read_sensors
 from ebbwatch.events.sensors import SensorMap
+from ebbwatch.events.times import DAY, HOUR
 from ebbwatch.models.folder import Model
 from ebbwatch.producers.publisher import open_publisher
 from ebbwatch.producers.simulated_roads import simulate_roads
+from tests.mishaps import delayed, uploaded, with_wrong_times
 from tests.ops.chaos import Chaos, distinct, messy, outcome
 from tests.ops.support import SECRET, changed, topic
 from tests.support import NOON, drain
@@ -34,7 +36,10 @@ def job(stream, shop, shop_model, tmp_path):
     roads = simulate_roads(NOON, 4, roads=4, sensors_per_road=4, interval_s=180)
     pl.DataFrame(msgspec.to_builtins(roads.sensors.sensors)).write_csv(tmp_path / "sensors.csv")
     setup = Setup(given_sensors=read_sensors(tmp_path / "sensors.csv"))
-    return roads.readings, setup, ["--sensors", tmp_path / "sensors.csv"]
+    half = len(roads.readings) // 2
+    readings = pl.concat([delayed(roads.readings[:half], 400), uploaded(roads.readings[half:], 900)])
+    wrong = [(0.1, 16, 365 * DAY), (0.3, 300, 365 * DAY), (0.6, 16, 75 * 365 * DAY), (0.8, 1, 20 * HOUR)]
+    return with_wrong_times(readings, wrong), setup, ["--sensors", tmp_path / "sensors.csv"]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ebbwatch.compiled import Bools, Bytes, Ints, Rows, inplace_kernel, subkernel
-from ebbwatch.events.times import DAY, MINUTE, NEVER, NO_TIME
+from ebbwatch.events.times import DAY, LATEST, MINUTE, NEVER, NO_TIME
 from ebbwatch.models.customers.ledger import (
     ADDED,
     CHANGED,
@@ -105,6 +105,7 @@ def run(
         if not sweep["started"]:  # from the earliest order, though the clock may be set only later
             first = min(NEVER if clock == NO_TIME else clock, postings.time[row] if is_order else NEVER)
             sweep["next"], sweep["started"] = min(sweep["next"], (first // SLOT_MS + 1) * SLOT_MS), clock != NO_TIME
+            sweep["leapt"], sweep["leapt_until"] = LATEST, clock + SPAN  # the first time is a leap from nowhere
         _note_leap(sweep, clock)
         if clock >= sweep["next"] and not _sweep(ledger, watchlist, clock, is_order and postings.history[row]):
             return row

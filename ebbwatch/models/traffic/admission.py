@@ -81,7 +81,7 @@ def _arrive(stage: Stage, held: Held, row: int, time: int, values: Floats, now: 
     serial, queue = stage.feed[0]["serial"], held.queues[row]
     if time <= now + MAX_STEP_MS:  # so whatever this sensor or road has dated far later was wrong
         horizon = now + MAX_WAIT_MS + health.leap_ms(sensor)
-        drop_after(held, row, now + MAX_WAIT_MS)
+        drop_after(held, row, max(now + MAX_STEP_MS + line["wait"], time + health.leap_ms(sensor)))
         if sensor["last"] > horizon and time > sensor["before_leap"]:
             health.go_back(stage, row, time, now)
         if line["newest"] > horizon:

@@ -64,7 +64,8 @@ def check(stage: Stage, row: int, time: int, values: Any, now: int) -> Any:
     stage.sensors_dirty[row] = True
     report = start_report(stage, row, time, Status.GOOD.value, now)
     last, allowed = sensor["last"], patience(sensor)
-    if _follow_time(sensor, time, now) and sensor["quiet"] == 0:
+    resumes_feed = _follow_time(sensor, time, now) and sensor["quiet"] != Status.SILENT.value
+    if resumes_feed and sensor["quiet"] == 0:
         _report_silence(stage, row, now, Status.GAP.value, last, allowed)
     if sensor["quiet"] == Status.OUTAGE.value:
         feed["in_outage"], feed["resumed"] = False, max(now, time)
@@ -76,6 +77,8 @@ def check(stage: Stage, row: int, time: int, values: Any, now: int) -> Any:
     for measure in range(IMPLIED_SPEED):
         report["observed"][measure] = values[measure]
     report["status"] = diagnose(sensor, report, stage.places[row]["lanes"])
+    if resumes_feed and report["status"] == Status.GOOD.value:
+        report["status"] = Status.SUSPECT.value  # it may cover the whole gap, or only a part of an interval
     if sensor["retired"]:
         report["status"] = Status.RETIRED.value
     elif sensor["mute_from"] <= time < sensor["mute_until"]:

@@ -25,7 +25,7 @@ wide = cast(Callable[[Any], int], np.int64)
 class Status(IntEnum):
     GOOD = 0
     # Readings that are not learned from, and raise no traffic alert.
-    SUSPECT = 1  # a repeat of the last reading, or one that follows a run of faults
+    SUSPECT = 1  # a repeat of the last reading, or one that follows a run of faults or a gap in the feed
     MUTED = 3
     RETIRED = 4
     IMPOSSIBLE = 5
