@@ -1,6 +1,6 @@
 """The quality figures of docs/traffic-quality.md, all with default settings.
 
-python -m benchmarks.traffic_quality DATA [corridors] [junctions] [berlin] [nab] [expert] [chattanooga]
+python -m benchmarks.traffic_quality DATA [corridors] [disorder] [junctions] [berlin] [nab] [expert] [chattanooga]
 """
 
 import argparse
@@ -12,9 +12,13 @@ import numpy as np
 import polars as pl
 from sklearn.metrics import average_precision_score, roc_auc_score
 
+from ebbwatch.engine.partition import Partition
+from ebbwatch.engine.processor import Outcome, Setup
+from ebbwatch.engine.traffic import TrafficProcessor
+from ebbwatch.events.columns import Readings
 from ebbwatch.events.files import ReadOptions, read_incidents, read_readings, read_sensors
 from ebbwatch.events.texts import Texts
-from ebbwatch.events.times import to_ms
+from ebbwatch.events.times import DAY, MINUTE, to_ms
 from ebbwatch.offline.traffic.backtest import backtest
 from ebbwatch.offline.traffic.detect import detect
 from ebbwatch.offline.traffic.scoring import Incidents, judge
@@ -67,6 +71,27 @@ def alert_rates(readings, **site):
     found = detect(readings, **site)
     days = readings.select("sensor_id", pl.col("timestamp").dt.date()).n_unique()
     return {f"{kind}_per_sensor_day": count / days for kind, count in found.summary["alerts"].items()}
+
+
+def disorder(data):
+    """The first corridor with no model, as its readings might arrive."""
+    folder = data / "corridor_1"
+    readings, sensors = read_readings(folder / "readings.csv.gz").frame, read_sensors(folder / "sensors.csv")
+    incidents = Incidents.of_log(read_incidents(folder / "incidents.csv"), sensors)
+    events, upload_ms = Readings.of_frame(readings), 15 * MINUTE
+    turn_ms = sensors.find(events.entity) * upload_ms // len(sensors)
+    period = events.time[0], events.time[-1], len(sensors) * (events.time[-1] - events.time[0]) / DAY
+    for name, arrival in {
+        "in order": events.time,
+        "15-minute uploads": (events.time - turn_ms) // upload_ms * upload_ms + turn_ms,
+        "0 to 90 s of delay": events.time + np.random.default_rng(0).uniform(0, 90_000, len(events)),
+    }.items():
+        partition = Partition(TrafficProcessor, Setup(given_sensors=sensors))
+        found = opened(partition.apply(events[np.argsort(arrival, kind="stable")]).alerts, "traffic.incident")
+        times, places = [to_ms(alert.time) for alert in found], Texts.of([alert.entity for alert in found])
+        figures = judge(np.array(times), sensors.find(places), incidents, *period).figures
+        shown = {key: figures[key] for key in ("incidents", "detected", "false_alerts", "mean_ttd_min")}
+        yield name, shown | {"late": int(partition.counts[Outcome.LATE])}
 
 
 def junctions(data):
@@ -162,7 +187,7 @@ def chattanooga(data):
     )
 
 
-PARTS = {part.__name__: part for part in (corridors, junctions, berlin, nab, expert, chattanooga)}
+PARTS = {part.__name__: part for part in (corridors, disorder, junctions, berlin, nab, expert, chattanooga)}
 
 
 def main():

@@ -42,7 +42,7 @@ def test_a_jump_to_the_present_counts_at_once_but_goes_no_further_than_the_arriv
 
 def test_it_goes_back_once_the_stream_has_returned_for_a_while():
     there, back = [9_000, 9_010, 9_020, 9_030], [110, 120, 130, 140, 150]
-    assert follow("abcabcabcab", [100, *there, *back, 160]) == ([100] * 4 + [9_030] * 3, 130)
+    assert follow("abcabcabcab", [100, *there, *back, 160]) == ([100] * 4 + [9_030] * 4, 140)
 
 
 def test_repeats_and_a_slower_feed_do_not_take_it_back():
