@@ -15,12 +15,12 @@ test: $(INSTALLED)
 
 # The long forms. FAULT_SEED=7 tries other moments.
 faults: $(INSTALLED)
-	$(ONE_THREAD) $(BIN)/pytest -m long -s tests/ops/test_faults.py $(ARGS)
+	$(ONE_THREAD) $(BIN)/pytest -m long -s tests/consumers/test_faults.py $(ARGS)
 
 soak: $(INSTALLED)
-	$(ONE_THREAD) $(BIN)/pytest -m long -s tests/ops/test_soak.py $(ARGS)
+	$(ONE_THREAD) $(BIN)/pytest -m long -s tests/consumers/test_soak.py $(ARGS)
 
-# Saves this release's state and models for tests/ops/test_formats.py. Run it when a format's version goes up.
+# Saves this release's state and models for tests/state/test_formats.py. Run it when a format's version goes up.
 samples: $(INSTALLED)
 	$(BIN)/python -m devtools.samples
 

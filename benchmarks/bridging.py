@@ -13,9 +13,9 @@ from confluent_kafka import Consumer
 
 from benchmarks.sending import START_MS, plain_send, scratch_namespace
 from ebbwatch.consumers.service import tuned_interpreter
+from ebbwatch.demo.shop import simulate_shop
+from ebbwatch.log.cluster import ensure_topic
 from ebbwatch.producers.bridge.loop import Bridge
-from ebbwatch.producers.kafka import ensure_topic
-from ebbwatch.producers.simulated_shop import simulate_shop
 
 
 def as_segment(number, when, customer, order, amount):

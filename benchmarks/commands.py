@@ -11,10 +11,10 @@ from typing import NamedTuple
 import msgspec
 import polars as pl
 
+from ebbwatch.demo.records import simulate_records
+from ebbwatch.demo.roads import simulate_roads
+from ebbwatch.demo.shop import simulate_shop
 from ebbwatch.events.times import DAY, to_ms
-from ebbwatch.producers.simulated_records import simulate_records
-from ebbwatch.producers.simulated_roads import simulate_roads
-from ebbwatch.producers.simulated_shop import simulate_shop
 
 EBBWATCH = sys.executable, "-m", "ebbwatch"
 MONDAY = to_ms("2024-01-01")

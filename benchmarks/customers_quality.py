@@ -15,6 +15,7 @@ import polars as pl
 
 from ebbwatch.cli.output import print_table
 from ebbwatch.consumers.worker import Worker
+from ebbwatch.demo.shop import simulate_shop
 from ebbwatch.engine.processor import Setup
 from ebbwatch.events.files import read_orders
 from ebbwatch.events.times import to_ms
@@ -22,12 +23,11 @@ from ebbwatch.offline.customers.arima import Arima
 from ebbwatch.offline.customers.backtesting import backtest
 from ebbwatch.offline.customers.forecasting import forecast
 from ebbwatch.offline.customers.scoring import score
-from ebbwatch.offline.customers.stored import export
 from ebbwatch.offline.customers.training import train
 from ebbwatch.producers.produce import produce
-from ebbwatch.producers.simulated_shop import simulate_shop
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store
+from ebbwatch.streams.orders.queries import export
 
 LOGS = {
     "Online Retail": ("online_retail.csv.gz", ["2011-09-10", "2011-06-12"]),

@@ -19,8 +19,8 @@ import polars as pl
 
 from benchmarks.console import running
 from benchmarks.sending import START_MS, scratch_namespace
+from ebbwatch.demo.shop import simulate_shop
 from ebbwatch.events.files import write_frame
-from ebbwatch.producers.simulated_shop import simulate_shop
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store, queries
 
@@ -43,7 +43,7 @@ def plain(*arguments):
 
 def wait_for_consumer(settings):
     with open_store(settings) as store:
-        while not (heads := queries.heads(store, "orders")) or not all(head.topic_id for head in heads):
+        while not (heads := queries.read_metadata(store, "orders")) or not all(head.topic_id for head in heads):
             time.sleep(0.1)
 
 

@@ -16,10 +16,10 @@ import redis
 from confluent_kafka import Producer
 from confluent_kafka.admin import AdminClient
 
+from ebbwatch.demo.shop import simulate_shop
 from ebbwatch.events.files import write_frame
-from ebbwatch.producers.kafka import ensure_topic
+from ebbwatch.log.cluster import ensure_topic
 from ebbwatch.producers.produce import produce
-from ebbwatch.producers.simulated_shop import simulate_shop
 from ebbwatch.settings import load_settings
 
 START_MS = 1_704_067_200_000

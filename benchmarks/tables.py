@@ -21,9 +21,9 @@ from threadpoolctl import threadpool_limits
 from xgboost import DMatrix, XGBClassifier
 
 from ebbwatch.cli.output import print_table
+from ebbwatch.demo.records import simulate_records
 from ebbwatch.engine.partition import Partition
 from ebbwatch.engine.processor import Setup
-from ebbwatch.engine.records import RecordsProcessor
 from ebbwatch.events.decoding import RECORDS
 from ebbwatch.events.files import read_table, write_frame
 from ebbwatch.offline.estimators import Stack, WeightedForest
@@ -34,7 +34,7 @@ from ebbwatch.offline.tables.labelled import read_labelled
 from ebbwatch.offline.tables.predict import predict_table
 from ebbwatch.offline.tables.screening import screen
 from ebbwatch.offline.tables.train import train_table
-from ebbwatch.producers.simulated_records import simulate_records
+from ebbwatch.streams.records.processor import RecordsProcessor
 
 TARGETS = {
     "bank_churn": "churn",

@@ -14,7 +14,6 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 
 from ebbwatch.engine.partition import Partition
 from ebbwatch.engine.processor import Outcome, Setup
-from ebbwatch.engine.traffic import TrafficProcessor
 from ebbwatch.events.columns import Readings
 from ebbwatch.events.files import ReadOptions, read_incidents, read_readings, read_sensors
 from ebbwatch.events.texts import Texts
@@ -23,6 +22,7 @@ from ebbwatch.offline.traffic.backtest import backtest
 from ebbwatch.offline.traffic.detect import detect
 from ebbwatch.offline.traffic.scoring import Incidents, judge
 from ebbwatch.offline.traffic.train import train
+from ebbwatch.streams.traffic.processor import TrafficProcessor
 
 SPLIT = "2024-03-18"
 NAB_FALSE_COST = 0.11

@@ -4,11 +4,11 @@ import sys
 import time
 from pathlib import Path
 
+from ebbwatch.demo.roads import simulate_roads
+from ebbwatch.demo.shop import simulate_shop
 from ebbwatch.events.times import DAY
 from ebbwatch.offline.customers.training import train as train_customers
 from ebbwatch.offline.traffic.train import train as train_traffic
-from ebbwatch.producers.simulated_roads import simulate_roads
-from ebbwatch.producers.simulated_shop import simulate_shop
 
 folder, today_ms = Path(sys.argv[1]), time.time_ns() // 1_000_000 // DAY * DAY
 

@@ -18,17 +18,17 @@ import polars as pl
 
 from devtools.servers import Redis
 from ebbwatch.engine.engine import Engine
-from ebbwatch.engine.messages import Messages
 from ebbwatch.engine.processor import Setup
 from ebbwatch.engine.processors import processor_for
 from ebbwatch.events.times import DAY, now_ms, to_ms
+from ebbwatch.log.port import Messages
 from ebbwatch.models import folder
 from ebbwatch.models.folder import Model
 from ebbwatch.settings import Settings
-from ebbwatch.state import head, open_store
-from ebbwatch.state.store import Shard, Store
+from ebbwatch.state import metadata, open_store
+from ebbwatch.state.store import PartitionId, Store
 
-ARCHIVES = Path(__file__).resolve().parent.parent / "tests/ops/samples"
+ARCHIVES = Path(__file__).resolve().parent.parent / "tests/samples"
 START_MS = to_ms("2024-03-04")
 
 
@@ -40,12 +40,14 @@ def go_on(store: Store, stream: str, messages: list[bytes], model: Model | None 
     arrivals_ms = np.full(len(messages), START_MS + offset if stream == "records" else now_ms())  # a record's time
     alerts = engine.step([Messages(stream, 0, messages, range(offset, end), arrivals_ms, end)]).alerts
     while engine.stale:
-        engine.step(settling=True)
-    rows = [json.loads(row) for view in ("scores", "sensors") for row in store.view(Shard(stream, 0), view).values()]
+        engine.step(flushing=True)
+    rows = [
+        json.loads(row) for view in ("scores", "sensors") for row in store.view(PartitionId(stream, 0), view).values()
+    ]
     exact = ("customer_id", "orders", "net_spend", "segment", "sensor_id", "health", "last_time", "id", "prediction")
     return {
-        "model": engine.owned[0].head.model,
-        "counts": engine.owned[0].head.counts,
+        "model": engine.owned[0].metadata.model,
+        "counts": engine.owned[0].metadata.counts,
         "alerts": [[alert.id, alert.status] for alert in alerts],
         "rows": sorted(json.dumps([row[name] for name in exact if name in row]) for row in rows),
     }
@@ -71,12 +73,12 @@ def _redis_commands(client: Any) -> Iterator[list[Any]]:
 
 
 def _streams() -> Iterator[tuple[str, Model, pl.DataFrame]]:
+    from ebbwatch.demo.records import simulate_records
+    from ebbwatch.demo.roads import simulate_roads
+    from ebbwatch.demo.shop import simulate_shop
     from ebbwatch.offline.customers.training import train as train_customers
     from ebbwatch.offline.tables.train import train_table
     from ebbwatch.offline.traffic.train import train as train_traffic
-    from ebbwatch.producers.simulated_records import simulate_records
-    from ebbwatch.producers.simulated_roads import simulate_roads
-    from ebbwatch.producers.simulated_shop import simulate_shop
 
     roads = simulate_roads(START_MS, 8, sensors_per_road=3, interval_s=300)
     readings = roads.readings.filter(pl.col("timestamp").dt.epoch("ms") >= START_MS + 6 * DAY)
@@ -89,7 +91,7 @@ def _streams() -> Iterator[tuple[str, Model, pl.DataFrame]]:
 
 def save() -> Path:
     ARCHIVES.mkdir(exist_ok=True)
-    path = ARCHIVES / f"state-{head.FORMAT}-model-{folder.FORMAT}.zip"
+    path = ARCHIVES / f"state-{metadata.FORMAT}-model-{folder.FORMAT}.zip"
     with (
         tempfile.TemporaryDirectory() as scratch,
         Redis(Path(scratch)) as server,

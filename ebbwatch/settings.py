@@ -46,7 +46,7 @@ class Route(BaseModel):
         return self.webhook or self.alertmanager or ""
 
     @property
-    def lane(self) -> str:
+    def queue(self) -> str:
         """Its name in the outbox, in logs and in metrics. It outlasts a change of URL."""
         return "-".join(filter(None, ["webhook" if self.webhook else "alertmanager", self.name]))
 
@@ -58,7 +58,7 @@ class Route(BaseModel):
             url = urlsplit(self.url)
             if url.scheme in ("http", "https") and url.hostname and url.port != 0 and self.url.isprintable():
                 return self
-        raise ValueError(f"write the URL of {self.lane} like https://HOST:PORT/PATH")
+        raise ValueError(f"write the URL of {self.queue} like https://HOST:PORT/PATH")
 
     @field_validator("kinds")
     @classmethod
@@ -161,7 +161,7 @@ class Settings(BaseSettings):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         routes = self.all_routes
-        if len({route.lane for route in routes}) < len(routes):
+        if len({route.queue for route in routes}) < len(routes):
             raise ValueError("give each route a name of its own")
         for route in routes:
             if route.webhook:

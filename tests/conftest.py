@@ -16,6 +16,7 @@ from devtools.programs import Unavailable, find_program
 from devtools.servers import Kafka, Redis
 from devtools.services import running_settings
 from ebbwatch.settings import Settings
+from ebbwatch.state import open_store
 
 # EBBWATCH_TEST_SERVICES=shared uses the servers of `make services`, which saves starting a broker for each run.
 SHARED = running_settings() if os.environ.get("EBBWATCH_TEST_SERVICES") == "shared" else None
@@ -169,3 +170,11 @@ def cli(environment_of):
         return ran
 
     return run
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def store(request, embedded_settings):
+    if request.param == "redis":
+        embedded_settings.state = request.getfixturevalue("redis_url")
+    with open_store(embedded_settings) as store:
+        yield store

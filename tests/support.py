@@ -8,12 +8,12 @@ import numpy as np
 from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 
 from ebbwatch.consumers.worker import Worker
-from ebbwatch.engine.messages import Messages
 from ebbwatch.engine.processor import Setup
 from ebbwatch.events.sensors import SensorMap
 from ebbwatch.events.texts import Texts
 from ebbwatch.events.times import now_ms, to_ms
-from ebbwatch.producers.kafka import confluent_config, topic_partitions
+from ebbwatch.log.cluster import confluent_config, topic_partitions
+from ebbwatch.log.port import Messages
 from ebbwatch.producers.publisher import open_publisher
 from ebbwatch.producers.routing import partitions_of
 

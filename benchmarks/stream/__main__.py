@@ -13,8 +13,8 @@ from pathlib import Path
 from benchmarks.stream import latency, workloads
 from benchmarks.stream.contenders import PEERS, drain, peer_python
 from devtools.servers import Kafka, Redis
+from ebbwatch.log.cluster import ensure_topic
 from ebbwatch.producers.frames import send_closing_tick, send_frame
-from ebbwatch.producers.kafka import ensure_topic
 from ebbwatch.producers.publisher import open_publisher
 from ebbwatch.settings import Settings
 

@@ -15,11 +15,11 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 
 from benchmarks.stream.workloads import Workload
 from devtools.programs import CACHE
-from ebbwatch.consumers.kafka_source import CHUNK_MESSAGES, CONSUMER_CONFIG
 from ebbwatch.consumers.service import tuned_interpreter
+from ebbwatch.log.kafka import CHUNK_MESSAGES, CONSUMER_CONFIG
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store, queries
-from ebbwatch.state.store import Shard
+from ebbwatch.state.store import PartitionId
 
 PEERS = ("bytewax", "quix", "pathway")
 PEER_FILES = Path(__file__).with_name("peers")
@@ -86,12 +86,12 @@ def _drain_with_ebbwatch(settings: Settings, workload: Workload) -> Run:
     """From its first claim of a partition until it exits, with every score written and every alert delivered."""
     process = start_ebbwatch(settings, workload, "--drain")
     with open_store(settings) as store:
-        while process.poll() is None and not store.heads([Shard(workload.stream, 0)])[0].epoch:
+        while process.poll() is None and not store.checkpoints([PartitionId(workload.stream, 0)])[0].epoch:
             time.sleep(0.005)
         started = time.perf_counter()
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - started
-        counts = queries.total_counts(queries.heads(store, workload.stream))
+        counts = queries.total_counts(queries.read_metadata(store, workload.stream))
     if status or counts["rejected"] or sum(counts.values()) != len(workload.events):
         sys.exit(f"ebbwatch did not take all {len(workload.events):,} events: {counts}")
     return Run(len(workload.events), seconds, usage.ru_utime + usage.ru_stime)

@@ -11,7 +11,7 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
 from benchmarks.stream.contenders import start_ebbwatch, start_peer
 from benchmarks.stream.workloads import Workload
 from ebbwatch.events.times import DAY, to_datetime
-from ebbwatch.producers.kafka import ensure_topic
+from ebbwatch.log.cluster import ensure_topic
 from ebbwatch.settings import Settings
 
 EVENTS_A_SECOND = 10_000

@@ -10,11 +10,11 @@ import redis
 
 from ebbwatch.consumers.service import tuned_interpreter
 from ebbwatch.consumers.worker import Worker
-from ebbwatch.engine.orders.loop import SLOT_MS, SLOTS
 from ebbwatch.engine.processor import Setup
 from ebbwatch.events.schemas import TICK, Control
 from ebbwatch.producers.publisher import open_publisher
 from ebbwatch.settings import Settings
+from ebbwatch.streams.orders.loop import SLOT_MS, SLOTS
 
 
 @tuned_interpreter()
@@ -28,19 +28,19 @@ def measure(settings: Settings) -> dict[str, float]:
         before, started = _resident_bytes(), time.perf_counter()
         worker.step()
         load_s, owned = time.perf_counter() - started, worker.engine.owned.values()
-        worker.settle()
+        worker.flush()
 
-        clock, longest_s = max(each.head.clock for each in owned), 0.0
+        clock, longest_s = max(each.metadata.clock for each in owned), 0.0
         for slot in range(1, SLOTS + 1):
             publisher.send_control(Control(TICK, time=clock + slot * SLOT_MS))
             ends = publisher.flush()
-            while any(each.offset < ends[each.shard.partition] for each in owned):
+            while any(each.offset < ends[each.partition_id.partition] for each in owned):
                 started = time.perf_counter()
                 worker.step(0.001)
                 longest_s = max(longest_s, time.perf_counter() - started)
-        worker.settle()
-        customers = sum(each.head.gauges["customers"]["total"] for each in owned)
-        orders = sum(each.head.counts["applied"] for each in owned)
+        worker.flush()
+        customers = sum(each.metadata.gauges["customers"]["total"] for each in owned)
+        orders = sum(each.metadata.counts["applied"] for each in owned)
         server = redis.Redis.from_url(settings.state)
         stored = sum(server.memory_usage(key, samples=0) for key in server.keys(f"{settings.namespace}:*"))
         return {

@@ -9,12 +9,12 @@ import numpy as np
 import polars as pl
 import xgboost
 
+from ebbwatch.demo.roads import simulate_roads
+from ebbwatch.demo.shop import simulate_shop
 from ebbwatch.events.sensors import SensorMap
 from ebbwatch.events.times import DAY, HOUR, to_ms
 from ebbwatch.offline.customers.training import train as train_customers
 from ebbwatch.offline.traffic.train import train as train_traffic
-from ebbwatch.producers.simulated_roads import simulate_roads
-from ebbwatch.producers.simulated_shop import simulate_shop
 
 MONDAY = to_ms("2024-03-04")
 SENSORS_A_ROAD = 10

@@ -183,11 +183,11 @@ def forecast(
 @with_flags(settings=stream_flags, options=order_flags)
 def load(orders: OrderFiles, settings: "Settings", options: "ReadOptions", as_json: AsJson = False) -> None:
     """Fill the store from history, with no alerts. Orders that also arrive live count once."""
-    from ebbwatch.offline.customers import changes
+    from ebbwatch.streams.orders import commands
 
     spare_inputs(orders, options.rejects)
     with progress_bar("Loading orders") as bar:
-        loaded = changes.load(settings, orders, options, bar)
+        loaded = commands.load(settings, orders, options, bar)
     if as_json:
         print_json(loaded)
     elif loaded.events is None:
@@ -202,11 +202,11 @@ def load(orders: OrderFiles, settings: "Settings", options: "ReadOptions", as_js
 @with_flags(settings=server_flags)
 def show(customer_id: CustomerId, settings: "Settings", as_json: AsJson = False) -> None:
     """Explain one customer: totals, scores, reasons and orders."""
-    from ebbwatch.offline.customers import stored
     from ebbwatch.state import open_store
+    from ebbwatch.streams.orders import queries as order_queries
 
     with open_store(settings, create=False) as store:
-        customer = stored.explain(store, customer_id)
+        customer = order_queries.explain(store, customer_id)
     if as_json:
         print_json(customer)
         return
@@ -223,9 +223,9 @@ def show(customer_id: CustomerId, settings: "Settings", as_json: AsJson = False)
 @with_flags(settings=server_flags)
 def erase(customer_id: CustomerId, settings: "Settings", as_json: AsJson = False) -> None:
     """Remove a customer from the store, the rejects and the scores topic, for good."""
-    from ebbwatch.offline.customers import changes
+    from ebbwatch.streams.orders import commands
 
-    committed = changes.erase(settings, customer_id)
+    committed = commands.erase(settings, customer_id)
     if as_json:
         print_json({"status": "erased" if committed else "queued"})
     else:
@@ -240,11 +240,11 @@ def erase(customer_id: CustomerId, settings: "Settings", as_json: AsJson = False
 @with_flags(settings=server_flags)
 def export(settings: "Settings", out: Out = None, reasons: Reasons = False, as_json: AsJson = False) -> None:
     """Write every customer in the store, in the columns of `score`."""
-    from ebbwatch.offline.customers import stored
     from ebbwatch.state import open_store
+    from ebbwatch.streams.orders import queries as order_queries
 
     with open_store(settings, create=False) as store:
-        customers = stored.export(store, reasons)
+        customers = order_queries.export(store, reasons)
     _write(customers, out, {"customers": len(customers)} if as_json else None)
 
 

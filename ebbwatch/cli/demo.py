@@ -23,11 +23,11 @@ def demo(
     """See it work on simulated data, with no server and no network."""
     import logging
 
-    from ebbwatch.offline.demo import demo
+    from ebbwatch.demo.run import demo
 
     # The story is the demo's to tell, not that of each job in it.
     logging.getLogger("ebbwatch").setLevel(logging.WARNING)
-    logging.getLogger("ebbwatch.offline.demo").setLevel(logging.INFO)
+    logging.getLogger("ebbwatch.demo").setLevel(logging.INFO)
     report = demo(out, _show)
     print(f"\nThe data was simulated. Open {report} for the charts; the data and models are beside it.")
     if serve:
@@ -38,8 +38,8 @@ def _serve(port: int) -> None:
     import tempfile
 
     from ebbwatch.consumers.service import stopping_on_signals
-    from ebbwatch.offline.demo.live import LiveWorld
-    from ebbwatch.offline.demo.world import embedded
+    from ebbwatch.demo.live import LiveWorld
+    from ebbwatch.demo.world import embedded
     from ebbwatch.web.server import serving
 
     world = LiveWorld()

@@ -11,7 +11,7 @@ from ebbwatch.cli.output import note, print_json, print_table
 from ebbwatch.events.names import StreamName
 
 if TYPE_CHECKING:
-    from ebbwatch.consumers.rollout import Change
+    from ebbwatch.consumers.rollout import ModelChange
     from ebbwatch.settings import Settings
 
 models = typer.Typer(help="Change the model of a running stream.", no_args_is_help=True)
@@ -62,7 +62,7 @@ def list_stored(settings: "Settings", as_json: AsJson = False) -> None:
         print_table(("id", "stream", "algorithm", "trained until", "use"), rows)
 
 
-def _report(change: "Change", as_json: bool) -> None:
+def _report(change: "ModelChange", as_json: bool) -> None:
     if as_json:
         print_json(change)
     elif change.committed:

@@ -52,10 +52,10 @@ def consume(
     settings = load_settings(**settings.model_dump(exclude_unset=True) | _given(metrics=metrics, log_format=log_format))
     with logging_as(settings.log_format, stream=stream, namespace=settings.namespace), stopping_on_signals() as stop:
         from ebbwatch.consumers.endpoint import serving_metrics
-        from ebbwatch.consumers.record_scores import ScoresFile
         from ebbwatch.consumers.worker import Worker
         from ebbwatch.engine.processor import Setup
         from ebbwatch.models.folder import Model
+        from ebbwatch.streams.records.scores_file import ScoresFile
 
         sensor_map, scores_file = None, ScoresFile(scores, stream) if scores else None
         if sensors:
@@ -71,7 +71,7 @@ def consume(
             worker.stopping, worker.engine.observer = stop, scores_file
             worker.run(drain)
         if as_json:
-            print_json({"events": worker.counts, "alerts": worker.tally.alerts.total()})
+            print_json({"events": worker.counts, "alerts": worker.counters.alerts.total()})
         else:
             logging.getLogger(__name__).info(counts_line(worker.counts))
 
@@ -107,7 +107,7 @@ def repair(
     """Undo what a wrong date did to a stream's state, as `doctor` reports it."""
     from ebbwatch.consumers import repair as job
     from ebbwatch.events.times import to_ms
-    from ebbwatch.offline.customers.changes import load
+    from ebbwatch.streams.orders.commands import load
 
     if files and stream != "orders":
         raise EbbwatchError("Files are for orders. Leave them out.")
@@ -119,7 +119,7 @@ def repair(
         books = f" Sent {done.restored:,} orders and {done.replayed:,} rejects again." if stream == "orders" else ""
         note(f"Rewound {done.rewound} partitions.{books}")
     if done.customers:
-        note(job.folded_too_early(done.customers))
+        note(job.compacted_too_early(done.customers))
 
 
 def _given(**flags: str | None) -> dict[str, str]:

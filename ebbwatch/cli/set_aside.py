@@ -70,7 +70,7 @@ def discard(
 @with_flags(settings=server_flags)
 def list_refused(settings: "Settings", destination: Destination = None, as_json: AsJson = False) -> None:
     """Show each with the receiver's answer. Workers keep trying them. --json gives whole alerts."""
-    from ebbwatch.consumers.delivery.refused import read_refused
+    from ebbwatch.consumers.outbox.retry_queue import read_refused
     from ebbwatch.state import open_store
 
     with open_store(settings, create=False) as store:
@@ -95,7 +95,7 @@ def give_up(
     yes: Annotated[bool, Option("--yes", prompt="Never deliver these alerts?", help="Do not ask.")] = False,
 ) -> None:
     """Stop trying to deliver them."""
-    from ebbwatch.consumers.delivery.refused import discard_refused
+    from ebbwatch.consumers.outbox.retry_queue import discard_refused
     from ebbwatch.state import open_store
 
     if not yes:

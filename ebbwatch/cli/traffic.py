@@ -136,7 +136,7 @@ def backtest(
 @with_flags(settings=server_flags)
 def list_sensors(settings: "Settings", as_json: AsJson = False) -> None:
     """Show the health of each sensor in a running stream."""
-    from ebbwatch.offline.traffic.live import sensors
+    from ebbwatch.streams.traffic.queries import sensors
 
     rows = sensors(settings)
     if as_json:
@@ -165,30 +165,30 @@ def mute(
     clear: Annotated[bool, Option("--clear", help="Lift the mute.")] = False,
 ) -> None:
     """Raise no alerts from some sensors, and learn nothing from them, during roadworks."""
-    from ebbwatch.offline.traffic import live
+    from ebbwatch.streams.traffic import commands
 
     if clear:
-        _send("unmuted", sensor_ids, lambda sensor_id: live.unmute(settings, sensor_id))
+        _send("unmuted", sensor_ids, lambda sensor_id: commands.unmute(settings, sensor_id))
     else:
-        _send("muted", sensor_ids, lambda sensor_id: live.mute(settings, sensor_id, start, until))
+        _send("muted", sensor_ids, lambda sensor_id: commands.mute(settings, sensor_id, start, until))
 
 
 @app.command()
 @with_flags(settings=server_flags)
 def reset(sensor_ids: SensorIds, settings: "Settings") -> None:
     """Forget what is usual for some sensors, and close their alerts. It also undoes `retire`."""
-    from ebbwatch.offline.traffic import live
+    from ebbwatch.streams.traffic import commands
 
-    _send("reset", sensor_ids, lambda sensor_id: live.reset(settings, sensor_id))
+    _send("reset", sensor_ids, lambda sensor_id: commands.reset(settings, sensor_id))
 
 
 @app.command()
 @with_flags(settings=server_flags)
 def retire(sensor_ids: SensorIds, settings: "Settings") -> None:
     """Stop expecting and using some sensors' readings, and close their alerts."""
-    from ebbwatch.offline.traffic import live
+    from ebbwatch.streams.traffic import commands
 
-    _send("retired", sensor_ids, lambda sensor_id: live.retire(settings, sensor_id))
+    _send("retired", sensor_ids, lambda sensor_id: commands.retire(settings, sensor_id))
 
 
 def _send(done: str, sensor_ids: list[str], instruct: Callable[[str], bool]) -> None:

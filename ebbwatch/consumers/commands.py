@@ -5,23 +5,23 @@ from contextlib import suppress
 
 import msgspec
 
-from ebbwatch.consumers.delivery.refused import erase_refused
 from ebbwatch.consumers.inbox_source import AlreadyRunningError
+from ebbwatch.consumers.outbox.retry_queue import erase_refused
 from ebbwatch.consumers.worker import Worker
 from ebbwatch.engine.processor import Setup
 from ebbwatch.engine.processors import processor_for
-from ebbwatch.engine.stored import shard_of, stored_setup
+from ebbwatch.engine.stored import partition_of, stored_setup
 from ebbwatch.events.schemas import ERASE, Control
-from ebbwatch.producers.bridge.order_book import forget_customer
-from ebbwatch.producers.kafka import Cluster
+from ebbwatch.log.cluster import Cluster
+from ebbwatch.log.local import LocalLog, embedded
 from ebbwatch.producers.publisher import open_publisher
+from ebbwatch.producers.translators.order_book import forget_customer
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store
-from ebbwatch.state.catalogue import Catalogue
 from ebbwatch.state.erased import note_erased
-from ebbwatch.state.head import ALERTS_LANE
-from ebbwatch.state.inbox import Inbox, embedded
-from ebbwatch.state.store import Shard, Store
+from ebbwatch.state.metadata import ALERTS_QUEUE
+from ebbwatch.state.registry import Registry
+from ebbwatch.state.store import PartitionId, Store
 
 WAIT_SECONDS = 5.0
 
@@ -32,9 +32,11 @@ def submit(
     """Send a control to `partitions`, or to its entity's. True once it is committed; False if it is still queued."""
     with open_store(settings, create=False) as store:
         if partitions is None:
-            partitions = [shard_of(store, processor_for(stream), control.entity, stored_setup(store, stream)).partition]
+            partitions = [
+                partition_of(store, processor_for(stream), control.entity, stored_setup(store, stream)).partition
+            ]
         if control.action == ERASE:
-            control = msgspec.structs.replace(control, details={"key": Catalogue(store).secret()})
+            control = msgspec.structs.replace(control, details={"key": Registry(store).secret()})
             forget_customer(store, control.entity)
             erase_refused(store, stream, control.entity)
         with open_publisher(settings, stream) as publisher:
@@ -46,15 +48,15 @@ def submit(
     if control.action == ERASE and not settings.kafka:  # no consumer may ever come for them
         with open_store(settings) as store:
             for number in partitions:
-                embedded(store).drop_letters(Shard(stream, number), ALERTS_LANE, control.entity)
+                embedded(store).drop_messages(PartitionId(stream, number), ALERTS_QUEUE, control.entity)
     return committed
 
 
 def log_ends(settings: Settings, store: Store, stream: str) -> dict[int, int]:
-    partitions = len(Catalogue(store).shards(stream))
+    partitions = len(Registry(store).partition_ids(stream))
     if settings.kafka:
         return Cluster(settings).offsets(settings.topic(stream), partitions, at_end=True)
-    return {number: Inbox(store, stream).end(number) for number in range(partitions)}
+    return {number: LocalLog(store, stream).end(number) for number in range(partitions)}
 
 
 def wait_for_commit(settings: Settings, stream: str, ends: dict[int, int], wait_s: float = WAIT_SECONDS) -> bool:
@@ -69,12 +71,14 @@ def wait_for_commit(settings: Settings, stream: str, ends: dict[int, int], wait_
         ):
             worker.delivery.keeps_alerts = True
             worker.run(drain=True)
-    shards = [Shard(stream, number) for number in ends]
+    partition_ids = [PartitionId(stream, number) for number in ends]
     with open_store(settings) as store:
         left_before, deadline = None, 0.0
         while True:
-            heads = store.heads(shards)
-            left = sum(max(0, end - max(head.offset, 0)) for head, end in zip(heads, ends.values(), strict=True))
+            all_metadata = store.checkpoints(partition_ids)
+            left = sum(
+                max(0, end - max(metadata.offset, 0)) for metadata, end in zip(all_metadata, ends.values(), strict=True)
+            )
             if left != left_before:
                 left_before, deadline = left, time.monotonic() + wait_s
             if not left or time.monotonic() >= deadline:

@@ -10,31 +10,31 @@ from shutil import disk_usage
 from typing import Literal
 from urllib.parse import urlsplit
 
-from ebbwatch.consumers.delivery.refused import read_refused
-from ebbwatch.consumers.repair import assess, folded_too_early
+from ebbwatch.consumers.outbox.retry_queue import read_refused
+from ebbwatch.consumers.repair import assess, compacted_too_early
 from ebbwatch.consumers.resume import disagreement, mismatch
 from ebbwatch.consumers.rollout import check_model
-from ebbwatch.consumers.source import Extent
+from ebbwatch.consumers.source import EndOffsets
 from ebbwatch.engine.engine import check_partition_count
 from ebbwatch.engine.stored import Setups
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.decoding import STREAMS
 from ebbwatch.events.times import NO_TIME, now_ms, to_datetime
 from ebbwatch.events.timing import TOLERANCE_MS
+from ebbwatch.log.cluster import BROKERS_STAMP, STAMP_SETTING, Cluster, senders_stamp
+from ebbwatch.log.local import embedded
 from ebbwatch.models.folder import Model
-from ebbwatch.producers.kafka import BROKERS_STAMP, STAMP_SETTING, Cluster, senders_stamp
 from ebbwatch.settings import Route, Settings
 from ebbwatch.state import is_file_name, is_redis, open_store, queries
-from ebbwatch.state.catalogue import Catalogue
-from ebbwatch.state.head import ALERTS_LANE, ARCHIVE_LANE, Head
-from ebbwatch.state.inbox import embedded
+from ebbwatch.state.metadata import ALERTS_QUEUE, ARCHIVE_QUEUE, Metadata
 from ebbwatch.state.redis_store import RedisStore
+from ebbwatch.state.registry import Registry
 from ebbwatch.state.store import Store
 
 LEAST_FREE_BYTES = 1 << 30
 FULL_RATIO = 0.8
 LEAST_RETENTION_MS = 24 * 3600 * 1000
-MANY_LETTERS = 1000
+MANY_MESSAGES = 1000
 
 Level = Literal["ok", "warning", "error"]
 Verdicts = Iterator[tuple[Level, str]]
@@ -59,7 +59,7 @@ def examine(settings: Settings, model: Path | None = None) -> list[Finding]:
         for name in ("alerts", "rejects", "scores"):
             doctor.check(name, doctor.topic, name)
         for route in settings.all_routes:
-            doctor.check(route.lane, _receiver, route)
+            doctor.check(route.queue, _receiver, route)
         doctor.check("alerts", doctor.refused)
         if model:
             doctor.check("model", doctor.model, model)
@@ -110,7 +110,7 @@ class _Doctor:
     def topic(self, name: str) -> Verdicts:
         topic = self._settings.topic(name)
         if not self._cluster or topic not in self._topics:
-            if self._cluster and self._store and Catalogue(self._store).shards(name):
+            if self._cluster and self._store and Registry(self._store).partition_ids(name):
                 yield "error", f"The store holds {name}, but Kafka has no topic {topic}. Check EBBWATCH_KAFKA."
             elif self._cluster and name in STREAMS:
                 yield (
@@ -134,70 +134,77 @@ class _Doctor:
             yield "warning", f"Losing a broker could lose messages. Raise the replication factor of {topic}."
 
     def stream(self, stream: str) -> Verdicts:
-        if not self._store or not (shards := Catalogue(self._store).shards(stream)):
+        if not self._store or not (partition_ids := Registry(self._store).partition_ids(stream)):
             return
-        checkpoints, heads = self._store.heads(shards), queries.heads(self._store, stream)
-        counts = queries.total_counts(heads)
+        checkpoints, all_metadata = self._store.checkpoints(partition_ids), queries.read_metadata(self._store, stream)
+        counts = queries.total_counts(all_metadata)
         yield "ok", f"{sum(counts.values()):,} events so far, {counts.get('rejected', 0):,} of them rejected."
         if self._cluster and self._settings.topic(stream) in self._topics:
-            yield from self._position(self._cluster, stream, heads, [each.offset for each in checkpoints])
-        if any(head.gap_at_s for head in heads):
-            missed = sum(head.missed for head in heads)
+            yield from self._position(self._cluster, stream, all_metadata, [each.offset for each in checkpoints])
+        if any(metadata.gap_at_s for metadata in all_metadata):
+            missed = sum(metadata.missed for metadata in all_metadata)
             yield "warning", f"The state has a gap, of {missed:,} messages or more. See EbbwatchGap in the runbook."
-        for lane in (ALERTS_LANE, ARCHIVE_LANE, *(route.lane for route in self._settings.all_routes)):
-            if (letters := sum(self._store.outbox_depths(lane, shards))) >= MANY_LETTERS:
-                yield "warning", f"{letters:,} letters wait for {lane}. Check that it and a consumer are running."
-        models = {head.model for head, checkpoint in zip(heads, checkpoints, strict=True) if checkpoint.head}
+        for queue in (ALERTS_QUEUE, ARCHIVE_QUEUE, *(route.queue for route in self._settings.all_routes)):
+            if (messages := sum(self._store.outbox_depths(queue, partition_ids))) >= MANY_MESSAGES:
+                yield "warning", f"{messages:,} letters wait for {queue}. Check that it and a consumer are running."
+        models = {
+            metadata.model
+            for metadata, checkpoint in zip(all_metadata, checkpoints, strict=True)
+            if checkpoint.metadata
+        }
         if len(models) > 1:
             yield "warning", "Partitions use different models. Run `ebbwatch models use` with the one that you want."
         setups = Setups(self._store)
-        if len({setups.of(head).sensors.id for head in heads if head.counts}) > 1:
+        if len({setups.of(metadata).sensors.id for metadata in all_metadata if metadata.counts}) > 1:
             yield "warning", "Partitions use different sensor maps, so some readings wait. Give every worker the same."
-        if late := sum(head.open_alerts.get("feed.late", 0) for head in heads):
+        if late := sum(metadata.open_alerts.get("feed.late", 0) for metadata in all_metadata):
             yield "warning", f"Many readings of {late:,} roads come too late. See the open feed.late alerts."
         for model_id in filter(None, models):
-            check_model(self._store, Catalogue(self._store).model(model_id))
+            check_model(self._store, Registry(self._store).model(model_id))
             yield "ok", f"Model {model_id} loads and scores."
         if models == {None} and stream == "orders":
             yield "warning", "With no model, customers get totals and no scores. Run `ebbwatch models use DIR`."
 
     def time(self, stream: str) -> Verdicts:
-        if not self._store or stream == "records" or not (heads := queries.heads(self._store, stream)):
+        if not self._store or stream == "records" or not (all_metadata := queries.read_metadata(self._store, stream)):
             return
         damage, command = assess(self._store, stream), f"ebbwatch repair {stream}"
         if damage.rewinds:
             yield (
                 "error",
-                f"A wrong date has taken {len(damage.rewinds)} of {len(heads)} partitions as far as "
+                f"A wrong date has taken {len(damage.rewinds)} of {len(all_metadata)} partitions as far as "
                 f"{to_datetime(damage.furthest_ms):%Y-%m-%d %H:%M} UTC, which spoils their results. Run `{command}`.",
             )
         elif damage.customers:
-            yield "error", folded_too_early(damage.customers)
-        if max((head.clock for head in heads if head.simulated), default=NO_TIME) > now_ms() + TOLERANCE_MS:
+            yield "error", compacted_too_early(damage.customers)
+        if (
+            max((metadata.clock for metadata in all_metadata if metadata.simulated), default=NO_TIME)
+            > now_ms() + TOLERANCE_MS
+        ):
             yield "warning", "A simulation has run ahead of the clock here. Use another namespace for real events."
 
     def refused(self) -> Verdicts:
         alerts = {(row.destination, row.alert.id) for row in (read_refused(self._store) if self._store else ())}
-        for lane, count in sorted(Counter(lane for lane, _ in alerts).items()):
-            yield "warning", f"{lane} refuses {count:,} alerts. See `ebbwatch refused list`."
+        for queue, count in sorted(Counter(queue for queue, _ in alerts).items()):
+            yield "warning", f"{queue} refuses {count:,} alerts. See `ebbwatch refused list`."
 
     def model(self, folder: Path) -> Verdicts:
         model = Model.load(folder)
         check_model(self._store, model)
         yield "ok", f"{folder} holds {model.manifest.stream} model {model.id}, which loads and scores."
 
-    def _position(self, cluster: Cluster, stream: str, heads: list[Head], offsets: list[int]) -> Verdicts:
+    def _position(self, cluster: Cluster, stream: str, all_metadata: list[Metadata], offsets: list[int]) -> Verdicts:
         topic = self._settings.topic(stream)
         topic_id, partitions = cluster.describe(topic)
-        check_partition_count(stream, partitions, len(heads))
-        extent = Extent(topic_id, cluster.offsets(topic, partitions, at_end=True))
+        check_partition_count(stream, partitions, len(all_metadata))
+        end_offsets = EndOffsets(topic_id, cluster.offsets(topic, partitions, at_end=True))
         starts = cluster.offsets(topic, partitions, at_end=False)
-        for number, (head, offset) in enumerate(zip(heads, offsets, strict=True)):
-            if cause := disagreement(head.topic_id, offset, number, extent):
+        for number, (metadata, offset) in enumerate(zip(all_metadata, offsets, strict=True)):
+            if cause := disagreement(metadata.topic_id, offset, number, end_offsets):
                 raise EbbwatchError(mismatch(topic, number, cause))
         if lost := sum(max(0, starts[number] - max(offset, 0)) for number, offset in enumerate(offsets)):
             yield "error", f"Retention has deleted {lost:,} unread messages. Start a consumer before more go."
-        if lag := sum(extent.ends[number] - max(offset, starts[number]) for number, offset in enumerate(offsets)):
+        if lag := sum(end_offsets.ends[number] - max(offset, starts[number]) for number, offset in enumerate(offsets)):
             yield "ok", f"{lag:,} messages wait for a consumer."
 
 

@@ -4,12 +4,12 @@ import time
 
 import numpy as np
 
-from ebbwatch.consumers.source import Extent, Source
-from ebbwatch.engine.messages import Messages
+from ebbwatch.consumers.source import EndOffsets, LogReader
 from ebbwatch.errors import EbbwatchError
+from ebbwatch.log.local import LocalLog, Run
+from ebbwatch.log.port import Messages
 from ebbwatch.settings import Settings
-from ebbwatch.state.catalogue import Catalogue
-from ebbwatch.state.inbox import Inbox, Run
+from ebbwatch.state.registry import Registry
 from ebbwatch.state.store import Store
 
 BATCH_MESSAGES = 100_000
@@ -22,16 +22,16 @@ class AlreadyRunningError(EbbwatchError):
     """Another process is consuming this embedded stream."""
 
 
-class InboxSource(Source):
+class LocalReader(LogReader):
     def __init__(self, settings: Settings, store: Store, stream: str) -> None:
         super().__init__()
-        self._inbox, self._topic = Inbox(store, stream), settings.topic(stream)
-        if (lock := self._inbox.lock()) is None:
+        self._local_log, self._topic = LocalLog(store, stream), settings.topic(stream)
+        if (lock := self._local_log.lock()) is None:
             raise AlreadyRunningError(
                 f"Another process is consuming {stream} from {settings.state}. Stop it, or use Kafka to run several."
             )
         self._lock = lock
-        self.partitions = Catalogue(store).fix_partitions(stream, settings.partitions)
+        self.partitions = Registry(store).fix_partitions(stream, settings.partitions)
         self.assigned = set(range(self.partitions))
         self.joined = True
         self._offsets: dict[int, int] = {}
@@ -41,12 +41,12 @@ class InboxSource(Source):
         if self._trickled_at is not None:
             time.sleep(min(timeout_s, REST_TIMES_WORK * (time.monotonic() - self._trickled_at)))
         batches, size = [], 0
-        waiting = self._inbox.waiting() & self._offsets.keys()
+        waiting = self._local_log.waiting() & self._offsets.keys()
         self.caught_up = self._offsets.keys() - waiting
         for partition in sorted(waiting, key=self._offsets.__getitem__):  # the furthest behind first
             if size >= BATCH_MESSAGES:
                 break
-            if runs := self._inbox.read(partition, self._offsets[partition]):
+            if runs := self._local_log.read(partition, self._offsets[partition]):
                 batches.append(self._messages(partition, runs))
                 self._offsets[partition] = runs[-1].next_offset
                 size += len(batches[-1].values)
@@ -60,11 +60,11 @@ class InboxSource(Source):
     def seek(self, partition: int, offset: int) -> None:
         self._offsets[partition] = offset
 
-    def extent(self) -> Extent:
-        return Extent("", {partition: self._inbox.end(partition) for partition in range(self.partitions)})
+    def end_offsets(self) -> EndOffsets:
+        return EndOffsets("", {partition: self._local_log.end(partition) for partition in range(self.partitions)})
 
-    def mirror(self, offsets: dict[int, int]) -> None:
-        self._inbox.discard(offsets)
+    def commit_offsets(self, offsets: dict[int, int]) -> None:
+        self._local_log.discard(offsets)
 
     def close(self) -> None:
         self._lock.close()

@@ -11,14 +11,14 @@ from typing import get_args
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 from prometheus_client.registry import Collector
 
+from ebbwatch.consumers.counters import LATENCY_BOUNDS_SECONDS
 from ebbwatch.consumers.monitor import LEASE
-from ebbwatch.consumers.tally import LATENCY_BOUNDS_SECONDS
 from ebbwatch.consumers.worker import Worker
 from ebbwatch.engine.timeline import stream_time
-from ebbwatch.events.alerts import Status
+from ebbwatch.events.alerts import AlertStatus
 from ebbwatch.events.decoding import STREAMS
 from ebbwatch.settings import ALERT_KINDS
-from ebbwatch.state.head import Head
+from ebbwatch.state.metadata import Metadata
 from ebbwatch.state.queries import total_gauges
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -90,52 +90,52 @@ def _kinds(stream: str) -> list[str]:
 
 
 def _work(worker: Worker) -> Iterator[Sample]:
-    tally = worker.tally
-    for outcome, count in list(tally.events.items()):
+    counters = worker.counters
+    for outcome, count in list(counters.events.items()):
         yield "events_total", {"outcome": outcome}, count
-    for kind, status in product(_kinds(worker.stream), get_args(Status)):
-        yield "alerts_total", {"kind": kind, "status": status}, tally.alerts[kind, status]
-    buckets = list(accumulate(tally.latency_buckets))
+    for kind, status in product(_kinds(worker.stream), get_args(AlertStatus)):
+        yield "alerts_total", {"kind": kind, "status": status}, counters.alerts[kind, status]
+    buckets = list(accumulate(counters.latency_buckets))
     for bound, count in zip((*map(str, LATENCY_BOUNDS_SECONDS), "+Inf"), buckets, strict=True):
         yield "alert_latency_seconds_bucket", {"le": bound}, count
     yield "alert_latency_seconds_count", {}, buckets[-1]
-    yield "alert_latency_seconds_sum", {}, tally.latency_sum_s
-    yield "commits_refused_total", {}, tally.commits_refused
-    for lane, courier in worker.delivery.couriers.items():
-        yield "delivered_total", {"destination": lane}, courier.destination.delivered
-        yield "delivery_failures_total", {"destination": lane}, courier.destination.failures
-        yield "outbox_letters", {"destination": lane}, worker.pulse.beat.outbox_depths.get(lane, 0)
-    for receiver in worker.delivery.receivers:
-        yield "refused_alerts", {"destination": receiver.lane}, len(receiver.refused)
+    yield "alert_latency_seconds_sum", {}, counters.latency_sum_s
+    yield "commits_refused_total", {}, counters.commits_refused
+    for queue, relay in worker.delivery.relays.items():
+        yield "delivered_total", {"destination": queue}, relay.sink.delivered
+        yield "delivery_failures_total", {"destination": queue}, relay.sink.failures
+        yield "outbox_letters", {"destination": queue}, worker.health.sample.outbox_depths.get(queue, 0)
+    for http_sink in worker.delivery.http_sinks:
+        yield "refused_alerts", {"destination": http_sink.queue}, len(http_sink.refused)
     yield "healthy", {}, not worker.problems
 
 
 def _position(worker: Worker) -> Iterator[Sample]:
-    beat, owned = worker.pulse.beat, dict(worker.engine.owned)
+    sample, owned = worker.health.sample, dict(worker.engine.owned)
     mine = sorted(set(worker.source.assigned))
     yield "partitions", {}, worker.engine.partitions
     yield "partitions_owned", {}, len(owned)
-    yield "partitions_stalled", {}, len(worker.pulse.stalled)
+    yield "partitions_stalled", {}, len(worker.health.stalled)
     for number in mine:
-        if number < len(beat.lags):
-            yield "lag_messages", {"partition": str(number)}, beat.lags[number]
-    yield from _state(worker.stream, [partition.head for partition in owned.values()])
+        if number < len(sample.lags):
+            yield "lag_messages", {"partition": str(number)}, sample.lags[number]
+    yield from _state(worker.stream, [partition.metadata for partition in owned.values()])
     if LEASE in owned:
         for signal, index in worker.monitor.drift.items():
             yield "drift_index", {"signal": signal}, index
 
 
-def _state(stream: str, heads: list[Head]) -> Iterator[Sample]:
-    if (newest_ms := stream_time(heads, STREAMS[stream].timing).newest_event) > 0:
+def _state(stream: str, all_metadata: list[Metadata]) -> Iterator[Sample]:
+    if (newest_ms := stream_time(all_metadata, STREAMS[stream].timing).newest_event) > 0:
         yield "last_event_timestamp_seconds", {}, newest_ms / 1000
-    yield "missed_messages", {}, sum(head.missed for head in heads)
-    yield "last_gap_timestamp_seconds", {}, max((head.gap_at_s for head in heads), default=0)
-    open_alerts = sum((Counter(head.open_alerts) for head in heads), Counter[str]())
+    yield "missed_messages", {}, sum(metadata.missed for metadata in all_metadata)
+    yield "last_gap_timestamp_seconds", {}, max((metadata.gap_at_s for metadata in all_metadata), default=0)
+    open_alerts = sum((Counter(metadata.open_alerts) for metadata in all_metadata), Counter[str]())
     for kind in _kinds(stream):
         yield "open_alerts", {"kind": kind}, open_alerts[kind]
-    for model in sorted({head.model or "none" for head in heads}):
+    for model in sorted({metadata.model or "none" for metadata in all_metadata}):
         yield "model_info", {"model": model}, 1
-    for gauge, values in total_gauges(heads).items():
+    for gauge, values in total_gauges(all_metadata).items():
         if gauge in GAUGES:
             name, label, _ = GAUGES[gauge]
             for key, value in values.items():

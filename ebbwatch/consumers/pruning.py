@@ -12,11 +12,11 @@ from contextlib import contextmanager
 import msgspec
 
 from ebbwatch.events.decoding import STREAMS
-from ebbwatch.producers.kafka import Cluster
+from ebbwatch.log.cluster import Cluster
+from ebbwatch.log.local import LocalLog
 from ebbwatch.settings import Settings
 from ebbwatch.state import queries
-from ebbwatch.state.catalogue import MODELS, Catalogue
-from ebbwatch.state.inbox import Inbox
+from ebbwatch.state.registry import MODELS, Registry
 from ebbwatch.state.store import Store
 
 IDLE = "idle-models"
@@ -42,8 +42,10 @@ def reserving(store: Store, stream: str, model_id: str) -> Iterator[None]:
 
 
 def prune_models(settings: Settings, store: Store, stream: str) -> None:
-    catalogue = Catalogue(store)
-    offsets = [max(each.offset, 0) for each in store.heads(catalogue.shards(stream))]  # first: a later head knows more
+    registry = Registry(store)
+    offsets = [
+        max(each.offset, 0) for each in store.checkpoints(registry.partition_ids(stream))
+    ]  # first: a later head knows more
     named = _named(store)
     notes = {model_id: msgspec.json.decode(note, type=_Idle) for model_id, note in store.items(IDLE).items()}
     for model_id, note in list(notes.items()):
@@ -53,7 +55,7 @@ def prune_models(settings: Settings, store: Store, stream: str) -> None:
     idle = [
         model_id
         for model_id in sorted(set(store.keys(MODELS)) - named)
-        if (notes[model_id].stream if model_id in notes else catalogue.stream_of(model_id)) == stream
+        if (notes[model_id].stream if model_id in notes else registry.stream_of(model_id)) == stream
     ]
     if not idle:
         return
@@ -78,14 +80,19 @@ def _delete(store: Store, model_id: str, noted: bytes) -> None:
 
 
 def _named(store: Store) -> set[str]:
-    return {model_id for stream in STREAMS for head in queries.heads(store, stream) for model_id in head.models}
+    return {
+        model_id
+        for stream in STREAMS
+        for metadata in queries.read_metadata(store, stream)
+        for model_id in metadata.models
+    }
 
 
 def _log(settings: Settings, store: Store, stream: str, offsets: list[int]) -> tuple[list[int], list[int]]:
     """In each partition, the first offset that a worker may yet read, and the end."""
     numbers = range(len(offsets))
     if not settings.kafka:
-        return offsets, [Inbox(store, stream).end(number) for number in numbers]
+        return offsets, [LocalLog(store, stream).end(number) for number in numbers]
     cluster = Cluster(settings)
     starts, ends = (cluster.offsets(settings.topic(stream), len(offsets), at_end) for at_end in (False, True))
     return [starts[number] for number in numbers], [ends[number] for number in numbers]

@@ -10,22 +10,21 @@ import numpy as np
 from ebbwatch.consumers.commands import log_ends, wait_for_commit
 from ebbwatch.consumers.rejects import replay_rejects
 from ebbwatch.consumers.ticks import correction
-from ebbwatch.engine.orders import OrdersProcessor
-from ebbwatch.engine.orders.books import is_too_recent_to_fold
-from ebbwatch.engine.orders.processor import TOO_OLD_WORDS
 from ebbwatch.engine.processors import processor_for
-from ebbwatch.engine.stored import read_partitions, used_shards
+from ebbwatch.engine.stored import read_partitions, used_partitions
 from ebbwatch.engine.timeline import stream_time
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.decoding import ORDERS
 from ebbwatch.events.schemas import REWIND, Control
 from ebbwatch.events.times import NO_TIME
+from ebbwatch.log.cluster import scan_topic
 from ebbwatch.models.customers.ledger import identities
-from ebbwatch.producers.kafka import scan_topic
 from ebbwatch.producers.publisher import open_publisher
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store, queries
-from ebbwatch.state.store import Shard, Store
+from ebbwatch.state.store import PartitionId, Store
+from ebbwatch.streams.orders.books import is_too_recent_to_compact
+from ebbwatch.streams.orders.processor import TOO_OLD_WORDS, OrdersProcessor
 
 WAIT_SECONDS = 30
 
@@ -45,7 +44,7 @@ class Repaired:
     customers: int  # whose recent orders are still folded
 
 
-def folded_too_early(customers: int) -> str:
+def compacted_too_early(customers: int) -> str:
     return (
         f"A wrong date has folded the recent orders of {customers:,} customers into totals, so their scores are wrong. "
         "Run `ebbwatch repair orders`, and name your order files after it unless Kafka still has all those orders."
@@ -54,19 +53,19 @@ def folded_too_early(customers: int) -> str:
 
 def assess(store: Store, stream: str) -> Damage:
     """It loads every partition, as the heads of formats 1 and 2 do not tell when their events happened."""
-    kind, heads, folded = processor_for(stream), queries.heads(store, stream), []
-    for shard, head in zip(used_shards(store, stream), heads, strict=True):
-        for partition in read_partitions(store, kind, [shard]) if head.has_events else ():
-            head.timeline = partition.watermark.timeline.tolist()
+    kind, all_metadata, compacted = processor_for(stream), queries.read_metadata(store, stream), []
+    for partition_id, metadata in zip(used_partitions(store, stream), all_metadata, strict=True):
+        for partition in read_partitions(store, kind, [partition_id]) if metadata.has_events else ():
+            metadata.timeline = partition.watermark.timeline.tolist()
             if isinstance(partition.processor, OrdersProcessor):
-                folded.append(partition.processor.books.folded_through)
+                compacted.append(partition.processor.books.compacted_through)
     damage, timing = Damage(), kind.stream.timing
-    whole = stream_time(heads, timing)
-    for number, head in enumerate(heads):
-        control = correction(head, whole if timing.is_shared else stream_time([head], timing))
+    whole = stream_time(all_metadata, timing)
+    for number, metadata in enumerate(all_metadata):
+        control = correction(metadata, whole if timing.is_shared else stream_time([metadata], timing))
         if control and control.action == REWIND:
-            damage.rewinds[number], damage.furthest_ms = control, max(damage.furthest_ms, head.clock)
-    damage.customers = sum(int(is_too_recent_to_fold(each, whole.now).sum()) for each in folded)
+            damage.rewinds[number], damage.furthest_ms = control, max(damage.furthest_ms, metadata.clock)
+    damage.customers = sum(int(is_too_recent_to_compact(each, whole.now).sum()) for each in compacted)
     return damage
 
 
@@ -80,7 +79,9 @@ def repair(
     with open_store(settings, create=False) as store:
         rewinds = assess(store, stream).rewinds
         if to_ms is not None:
-            ahead = [number for number, head in enumerate(queries.heads(store, stream)) if head.clock > to_ms]
+            ahead = [
+                number for number, metadata in enumerate(queries.read_metadata(store, stream)) if metadata.clock > to_ms
+            ]
             rewinds = dict.fromkeys(ahead, Control(REWIND, time=to_ms))
         _send(settings, stream, [(number, msgspec.json.encode(control)) for number, control in rewinds.items()])
         if stream != ORDERS.name:
@@ -88,10 +89,14 @@ def repair(
         if load:
             restored = load()
         else:
-            shards = used_shards(store, stream)
-            folded = [(shard.partition, order) for shard in shards for order in _folded(settings, store, shard)]
-            _send(settings, stream, folded)
-            restored = len(folded)
+            partition_ids = used_partitions(store, stream)
+            compacted = [
+                (partition_id.partition, order)
+                for partition_id in partition_ids
+                for order in _compacted(settings, store, partition_id)
+            ]
+            _send(settings, stream, compacted)
+            restored = len(compacted)
         replayed, _ = replay_rejects(settings, stream, TOO_OLD_WORDS)
         if replayed:
             _wait(settings, stream, log_ends(settings, store, stream))
@@ -112,15 +117,15 @@ def _wait(settings: Settings, stream: str, ends: dict[int, int]) -> None:
         raise EbbwatchError(f"The repair needs a consumer. Start `ebbwatch consume {stream}`, and run this again.")
 
 
-def _folded(settings: Settings, store: Store, shard: Shard) -> Iterator[bytes]:
+def _compacted(settings: Settings, store: Store, partition_id: PartitionId) -> Iterator[bytes]:
     """The latest version of each order in the topic that was folded too early, marked as history."""
-    for partition in read_partitions(store, OrdersProcessor, [shard]) if settings.kafka else ():
+    for partition in read_partitions(store, OrdersProcessor, [partition_id]) if settings.kafka else ():
         assert isinstance(partition.processor, OrdersProcessor)
         books = partition.processor.books
         through = books.awaiting_history()
         if through.max(initial=NO_TIME) == NO_TIME:
             return
-        values = [message.value() for message in scan_topic(settings, ORDERS.name, {shard.partition: 0})]
+        values = [message.value() for message in scan_topic(settings, ORDERS.name, {partition_id.partition: 0})]
         decoded = ORDERS.decode(values, partition.processor.setup.site.timezone)
         orders, customers = decoded.events, books.customers.find(decoded.events.entity)
         rows = np.flatnonzero((customers >= 0) & (orders.time <= through[customers]))

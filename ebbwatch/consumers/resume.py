@@ -4,18 +4,18 @@ import logging
 import time
 from typing import Any
 
-from ebbwatch.consumers.source import Extent
-from ebbwatch.engine.owned import OwnedPartition
+from ebbwatch.consumers.source import EndOffsets
+from ebbwatch.engine.task import Task
 from ebbwatch.errors import EbbwatchError
 
 log = logging.getLogger(__name__)
 
 
-def disagreement(topic_id: str, offset: int, partition: int, extent: Extent) -> str | None:
+def disagreement(topic_id: str, offset: int, partition: int, end_offsets: EndOffsets) -> str | None:
     """Why a stored position cannot belong to this topic."""
-    if topic_id not in ("", extent.topic_id):
+    if topic_id not in ("", end_offsets.topic_id):
         return "the topic was recreated, or this is another Kafka cluster"
-    if offset > extent.ends.get(partition, 0):
+    if offset > end_offsets.ends.get(partition, 0):
         return f"the stored offset, {offset:,}, is past the topic's end, so Kafka has lost events"
     return None
 
@@ -27,20 +27,20 @@ def mismatch(topic: str, partition: int, cause: str) -> str:
     )
 
 
-def resume(owned: OwnedPartition[Any], topic: str, extent: Extent, start: int, resync: bool) -> None:
+def resume(owned: Task[Any], topic: str, end_offsets: EndOffsets, start: int, resync: bool) -> None:
     """Set the offset to go on from. A gap is noted in the head, which is committed together with the offset."""
-    head, number = owned.head, owned.shard.partition
-    if cause := disagreement(head.topic_id, owned.offset, number, extent):
+    metadata, number = owned.metadata, owned.partition_id.partition
+    if cause := disagreement(metadata.topic_id, owned.offset, number, end_offsets):
         if not resync:
             raise EbbwatchError(mismatch(topic, number, cause))
-        owned.offset = extent.ends[number] if head.topic_id == extent.topic_id else 0
-        head.gap_at_s, head.forwarded = time.time(), {}  # the serials of forwarded events come from offsets
+        owned.offset = end_offsets.ends[number] if metadata.topic_id == end_offsets.topic_id else 0
+        metadata.gap_at_s, metadata.forwarded = time.time(), {}  # the serials of forwarded events come from offsets
         log.error("Gap in %s[%d]: %s. Going on from offset %d.", topic, number, cause, owned.offset)
-    head.topic_id = extent.topic_id
+    metadata.topic_id = end_offsets.topic_id
     if (missed := start - max(owned.offset, 0)) > 0:
         log.error(
             "Gap in %s[%d]: retention deleted offsets %d to %d, which this state has not seen. Going on from %d. "
             "Restore missing orders with `ebbwatch customers load`.",
             *(topic, number, start - missed, start - 1, start),
         )
-        owned.offset, head.missed, head.gap_at_s = start, head.missed + missed, time.time()
+        owned.offset, metadata.missed, metadata.gap_at_s = start, metadata.missed + missed, time.time()

@@ -12,7 +12,7 @@ from ebbwatch.consumers.pruning import prune_models, reserving
 from ebbwatch.engine.partition import Partition
 from ebbwatch.engine.processor import Setup
 from ebbwatch.engine.processors import processor_for
-from ebbwatch.engine.stored import stored_setup, trying_model, used_shards
+from ebbwatch.engine.stored import stored_setup, trying_model, used_partitions
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.decoding import STREAMS
 from ebbwatch.events.schemas import USE_MODEL, Control
@@ -20,9 +20,9 @@ from ebbwatch.events.times import NO_TIME, to_ms
 from ebbwatch.models.folder import Model
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store, queries
-from ebbwatch.state.catalogue import MODELS, Catalogue
-from ebbwatch.state.journal import Journal
-from ebbwatch.state.store import Shard, Store
+from ebbwatch.state.changelog import Changelog
+from ebbwatch.state.registry import MODELS, Registry
+from ebbwatch.state.store import PartitionId, Store
 from ebbwatch.state.tables import State
 
 TRIAL_TIME = to_ms("2024-01-01")
@@ -30,7 +30,7 @@ TRIAL_EVENT = {"sensor_id": "trial", "flow": 1, "customer_id": "trial", "amount"
 
 
 @dataclass(frozen=True)
-class Change:
+class ModelChange:
     stream: str
     model: str
     committed: bool  # False while it is queued
@@ -46,25 +46,27 @@ class Listed:
     previous: bool  # a rollback goes to it
 
 
-def use_model(settings: Settings, model: str | Path) -> Change:
+def use_model(settings: Settings, model: str | Path) -> ModelChange:
     """Check a model, given as a folder or as the id of a stored one, and swap it in."""
     with open_store(settings, create=False) as store:
-        catalogue = Catalogue(store)
+        registry = Registry(store)
         is_stored = not Path(model).exists() and store.get(MODELS, str(model))
-        new = catalogue.model(str(model)) if is_stored else Model.load(model)
+        new = registry.model(str(model)) if is_stored else Model.load(model)
         stream = new.manifest.stream
-        shards = used_shards(store, stream)
+        partition_ids = used_partitions(store, stream)
         check_model(store, new)
         with reserving(store, stream, new.id):
-            catalogue.add_model(new)
-            committed = submit(settings, stream, Control(USE_MODEL, new.id), [shard.partition for shard in shards])
-        if committed and any(head.model != new.id for head in queries.heads(store, stream)):
+            registry.add_model(new)
+            committed = submit(
+                settings, stream, Control(USE_MODEL, new.id), [partition_id.partition for partition_id in partition_ids]
+            )
+        if committed and any(metadata.model != new.id for metadata in queries.read_metadata(store, stream)):
             raise EbbwatchError(f"Some partitions refused {new.id} and keep their model. See `ebbwatch rejects list`.")
         prune_models(settings, store, stream)
-    return Change(stream, new.id, committed)
+    return ModelChange(stream, new.id, committed)
 
 
-def roll_back(settings: Settings, stream: str | None = None) -> Change:
+def roll_back(settings: Settings, stream: str | None = None) -> ModelChange:
     """Go back to the model before the current one. `stream` may be left out where only one has changed models."""
     with open_store(settings, create=False) as store:
         earlier = {name: model for name in STREAMS if stream in (None, name) and (model := _previous(store, name))}
@@ -77,7 +79,7 @@ def roll_back(settings: Settings, stream: str | None = None) -> Change:
 
 def list_models(settings: Settings) -> list[Listed]:
     with open_store(settings, create=False) as store:
-        in_use = Counter(head.model for stream in STREAMS for head in queries.heads(store, stream))
+        in_use = Counter(metadata.model for stream in STREAMS for metadata in queries.read_metadata(store, stream))
         previous = {_previous(store, stream) for stream in STREAMS}
         listed = []
         for model_id, files in store.items(MODELS).items():
@@ -91,9 +93,9 @@ def check_model(store: Store | None, model: Model) -> None:
     """Score with it on a private copy of the busiest partition, so that a fault shows here and not in a worker."""
     stream = model.manifest.stream
     setup, state = Setup(model), None
-    if store and (sizes := [sum(head.counts.values()) for head in queries.heads(store, stream)]):
+    if store and (sizes := [sum(metadata.counts.values()) for metadata in queries.read_metadata(store, stream)]):
         setup = replace(stored_setup(store, stream), model=model)
-        state = Journal(store.read(Shard(stream, sizes.index(max(sizes)))).log).state
+        state = Changelog(store.read(PartitionId(stream, sizes.index(max(sizes)))).log).state
     rehearse(stream, setup, state)
 
 
@@ -111,5 +113,7 @@ def rehearse(stream: str, setup: Setup, state: State | None = None) -> None:
 
 
 def _previous(store: Store, stream: str) -> str | None:
-    models = Counter(head.previous_model for head in queries.heads(store, stream) if head.previous_model)
+    models = Counter(
+        metadata.previous_model for metadata in queries.read_metadata(store, stream) if metadata.previous_model
+    )
     return models.most_common(1)[0][0] if models else None

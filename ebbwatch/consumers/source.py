@@ -3,18 +3,18 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from ebbwatch.engine.messages import Messages
+from ebbwatch.log.port import Messages
 
 
 @dataclass(frozen=True)
-class Extent:
+class EndOffsets:
     """What the log holds, by partition."""
 
     topic_id: str  # changes when the topic is recreated
     ends: dict[int, int]
 
 
-class Source(ABC):
+class LogReader(ABC):
     partitions: int
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class Source(ABC):
         """Read from `offset`, which retention has not passed; -1 is 0."""
 
     @abstractmethod
-    def extent(self) -> Extent:
+    def end_offsets(self) -> EndOffsets:
         """Asks the log itself. Any thread may call it."""
 
     def starts(self) -> dict[int, int]:
@@ -40,7 +40,7 @@ class Source(ABC):
         return {}
 
     @abstractmethod
-    def mirror(self, offsets: dict[int, int]) -> None:
+    def commit_offsets(self, offsets: dict[int, int]) -> None:
         """Note offsets that the store has committed."""
 
     @abstractmethod

@@ -9,7 +9,7 @@ from ebbwatch.engine.engine import Engine
 from ebbwatch.engine.timeline import StreamTime
 from ebbwatch.events.schemas import REWIND, TICK, Control
 from ebbwatch.events.times import EARLIEST, MINUTE, NEVER, NO_TIME, SECOND, now_ms
-from ebbwatch.state.head import Head
+from ebbwatch.state.metadata import Metadata
 
 SHORTEST_GAP_SECONDS = 1
 LONGEST_GAP_SECONDS = 60  # so that a restart loses little of the time that has passed
@@ -47,22 +47,22 @@ class Ticker:
                 anchor = self._anchors[number] = _Anchor(watermark, now, watermark, now)
             quiet_s = now - anchor.ticked_at
             if quiet_s >= SHORTEST_GAP_SECONDS and (timer := owned.partition.processor.next_timer()) < NEVER:
-                target = min(anchor.watermark + int((now - anchor.since) * SECOND), _latest_tick(owned.head))
+                target = min(anchor.watermark + int((now - anchor.since) * SECOND), _latest_tick(owned.metadata))
                 if target > watermark and (target >= timer or quiet_s >= LONGEST_GAP_SECONDS):
                     anchor.ticked_to, anchor.ticked_at = target, now
                     # `since` voids the tick if the watermark is rewound before the tick is read.
                     yield number, Control(TICK, time=target, details={"since": watermark})
 
 
-def correction(head: Head, stream: StreamTime) -> Control | None:
+def correction(metadata: Metadata, stream: StreamTime) -> Control | None:
     """What brings a partition to its stream's time, if it has followed a wrong date or has fallen behind."""
-    if head.clock >= stream.wrong_from:
+    if metadata.clock >= stream.wrong_from:
         return Control(REWIND, time=max(stream.now, EARLIEST))
     # With no watermark yet, its results are for the times of its events.
-    reached = head.timeline[0][0] if head.timeline and head.clock == NO_TIME else head.clock
-    target = min(stream.now, _latest_tick(head))
-    return Control(TICK, time=target) if head.has_events and reached < target - SHARED_SLACK_MS else None
+    reached = metadata.timeline[0][0] if metadata.timeline and metadata.clock == NO_TIME else metadata.clock
+    target = min(stream.now, _latest_tick(metadata))
+    return Control(TICK, time=target) if metadata.has_events and reached < target - SHARED_SLACK_MS else None
 
 
-def _latest_tick(head: Head) -> int:
-    return NEVER if head.simulated else now_ms()
+def _latest_tick(metadata: Metadata) -> int:
+    return NEVER if metadata.simulated else now_ms()

@@ -8,34 +8,34 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from typing import Self
 
-from ebbwatch.consumers.delivery import Delivery
-from ebbwatch.consumers.inbox_source import InboxSource
+from ebbwatch.consumers.counters import Counters
+from ebbwatch.consumers.forwarder import Forwarder
+from ebbwatch.consumers.health import HealthSampler, Sample
+from ebbwatch.consumers.inbox_source import LocalReader
 from ebbwatch.consumers.monitor import LEASE, Monitor
+from ebbwatch.consumers.outbox import Delivery
 from ebbwatch.consumers.pruning import prune_models
-from ebbwatch.consumers.pulse import Beat, Pulse
-from ebbwatch.consumers.rejects.rereading import Rereading
-from ebbwatch.consumers.relay import Relay
+from ebbwatch.consumers.replay_filter import ReplayFilter
 from ebbwatch.consumers.resume import resume
-from ebbwatch.consumers.source import Source
-from ebbwatch.consumers.tally import Tally
+from ebbwatch.consumers.source import LogReader
 from ebbwatch.consumers.ticks import Ticker, correction
 from ebbwatch.engine.engine import Engine, check_partition_count
-from ebbwatch.engine.messages import Messages
 from ebbwatch.engine.processor import Setup
 from ebbwatch.engine.processors import processor_for
 from ebbwatch.engine.timeline import StreamTime, stream_time
 from ebbwatch.errors import UnavailableError
 from ebbwatch.events.alerts import Alert
 from ebbwatch.events.times import NEVER, NO_TIME
+from ebbwatch.log.port import Messages
 from ebbwatch.producers.publisher import open_publisher
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store, queries
-from ebbwatch.state.store import Shard, Store
+from ebbwatch.state.store import PartitionId, Store
 
 POLL_SECONDS = 0.2
 RETRY_SECONDS = 2.0
-MIRROR_SECONDS = 1.0
-SETTLE_SECONDS = 1.0
+OFFSET_COMMIT_SECONDS = 1.0
+FLUSH_SECONDS = 1.0
 PRUNE_SECONDS = 3600
 
 log = logging.getLogger(__name__)
@@ -54,29 +54,36 @@ class Worker:
     ) -> None:
         self.stream, self._settings, self._resync = stream, settings, resync
         self.stopping = threading.Event()
-        self.tally = Tally()
+        self.counters = Counters()
         with ExitStack() as opened:
             self.store = opened.enter_context(open_store(settings))
             self.store.check_keeps_state()
             self.source = opened.enter_context(closing(_open_source(settings, self.store, stream)))
             self.engine = Engine(processor_for(stream), self.store, setup, self.source.partitions)
             self._publisher = opened.enter_context(closing(open_publisher(settings, stream)))
-            self.delivery = Delivery(settings, self.store, stream, self._owned_shards, self._is_caught_up, on_alerts)
+            self.delivery = Delivery(
+                settings, self.store, stream, self._owned_partitions, self._is_caught_up, on_alerts
+            )
             opened.callback(self.delivery.close)
-            self.engine.address, self.engine.gathers = self.delivery.address, bool(settings.kafka)
+            self.engine.address, self.engine.lingers = self.delivery.address, bool(settings.kafka)
             self.monitor = Monitor(settings, self.engine)
-            self.pulse = Pulse(self.source, self.engine, self.delivery.couriers, settings.stall_s, self.monitor.observe)
+            self.health = HealthSampler(
+                self.source, self.engine, self.delivery.relays, settings.stall_s, self.monitor.observe
+            )
             self._opened = opened.pop_all()
-        self._at_start = self.pulse.beat.extent
+        self._at_start = self.health.sample.end_offsets
         self._drain_ends = self._at_start.ends
-        self._relay = Relay(self.engine, self._publisher)
-        self._beat, self._beat_time = self.pulse.beat, StreamTime(NO_TIME, NO_TIME, NEVER)  # the last that was acted on
-        self._ticker, self._rereading = Ticker(), Rereading(settings, stream)
+        self._forwarder = Forwarder(self.engine, self._publisher)
+        self._sample, self._sample_time = (
+            self.health.sample,
+            StreamTime(NO_TIME, NO_TIME, NEVER),
+        )  # the last that was acted on
+        self._ticker, self._replay_filter = Ticker(), ReplayFilter(settings, stream)
         self._prune_at, self._is_aligned = 0.0, False
         self._fault: str | None = None  # why the loop is waiting
         self._fenced_at: dict[int, float] = {}
-        self._unmirrored: dict[int, int] = {}
-        self._mirrored_at = self._chores_at = self._turned_at = time.monotonic()
+        self._uncommitted_offsets: dict[int, int] = {}
+        self._offsets_committed_at = self._chores_at = self._turned_at = time.monotonic()
 
     def __enter__(self) -> Self:
         return self
@@ -87,15 +94,15 @@ class Worker:
     @property
     def counts(self) -> Counter[str]:
         """The events that this worker has committed, by outcome."""
-        return self.tally.events
+        return self.counters.events
 
     @property
     def problems(self) -> list[str]:
         """Why the worker is not advancing. Empty when it is healthy, as a spare with no partition is."""
-        found = list(dict.fromkeys(fault for fault in (self._fault, self.pulse.fault) if fault))
-        if (still_s := time.monotonic() - min(self._turned_at, self.pulse.beat.at)) > self._settings.stall_s:
+        found = list(dict.fromkeys(fault for fault in (self._fault, self.health.fault) if fault))
+        if (still_s := time.monotonic() - min(self._turned_at, self.health.sample.at)) > self._settings.stall_s:
             found.append(f"The worker has made no progress for {still_s:.0f} s.")
-        if stalled := self.pulse.stalled:
+        if stalled := self.health.stalled:
             found.append(f"Partitions {sorted(stalled)} have events waiting and do not advance.")
         return found
 
@@ -108,18 +115,18 @@ class Worker:
     def run(self, drain: bool = False) -> None:
         """Work until `stopping` is set or, with `drain`, until all that was in the stream at the start is committed."""
         done = threading.Event()
-        pulse = threading.Thread(target=self.pulse.run, args=[done], name="ebbwatch-pulse", daemon=True)
+        health = threading.Thread(target=self.health.run, args=[done], name="ebbwatch-pulse", daemon=True)
         self.monitor.watching = not drain
-        pulse.start()
+        health.start()
         try:
             while not self.stopping.is_set() and not self._turn(drain):
                 pass
             with suppress(UnavailableError):  # the next owner does what is left
-                self.settle()
+                self.flush()
             self.delivery.finish(self.stopping)
         finally:
             done.set()
-            pulse.join(1)
+            health.join(1)
 
     def step(self, timeout_s: float = 0) -> None:
         """One batch."""
@@ -128,17 +135,17 @@ class Worker:
         if self.source.revoked:
             self.engine.release(self.source.revoked)
             self.source.revoked.clear()
-        self._commit(self._rereading.without_rejected(batches, self.engine.owned))
+        self._commit(self._replay_filter.without_rejected(batches, self.engine.owned))
         if any(owned.has_released for owned in self.engine.owned.values()):
             self._adopt()
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """Leave no offset unmirrored and no view stale, but for a backlog when stopping: the next owner does that."""
-        deadline = time.monotonic() + SETTLE_SECONDS
+        deadline = time.monotonic() + FLUSH_SECONDS
         while self.engine.stale and not (self.stopping.is_set() and time.monotonic() > deadline):
-            self._commit([], settling=True)
+            self._commit([], flushing=True)
             self._turned_at = time.monotonic()
-        self._mirror()
+        self._commit_offsets()
 
     def _turn(self, drain: bool) -> bool:
         """One batch and the chores, or a pause if a server is away. True at the end of a drain."""
@@ -152,7 +159,7 @@ class Worker:
                 self._chores_at = self._turned_at
                 self._chores(drain)
             if drain and self._drained() and not self._finish_log():
-                self.settle()
+                self.flush()
                 self._tidy_models()
                 return self._drained()  # unless the store refused those last commits
         except UnavailableError as error:
@@ -163,7 +170,7 @@ class Worker:
         if fault != self._fault:
             log.warning("%s Paused until it is back.", fault)
         self._fault = fault
-        self.tally.interrupted(self.engine.owned)
+        self.counters.interrupted(self.engine.owned)
         self.engine.release(self.engine.owned)  # memory may be ahead of the store
         self._ticker.forget()
         self.stopping.wait(RETRY_SECONDS)
@@ -183,87 +190,101 @@ class Worker:
             return
         for number in numbers:
             self.engine.claim(number)
-            self.tally.claimed(number, self.engine.owned[number].head.counts)
-        extent, starts = self.source.extent(), self.source.starts()  # after the claims, when no offset can move
-        check_partition_count(self.stream, len(extent.ends), self.engine.partitions)
+            self.counters.claimed(number, self.engine.owned[number].metadata.counts)
+        end_offsets, starts = (
+            self.source.end_offsets(),
+            self.source.starts(),
+        )  # after the claims, when no offset can move
+        check_partition_count(self.stream, len(end_offsets.ends), self.engine.partitions)
         claimed = [self.engine.owned[number] for number in numbers]
         for number, owned in zip(numbers, claimed, strict=True):
-            resume(owned, self._settings.topic(self.stream), extent, starts.get(number, 0), self._resync)
+            resume(owned, self._settings.topic(self.stream), end_offsets, starts.get(number, 0), self._resync)
             self.source.seek(number, owned.offset)
-        self._rereading.look_ahead(claimed, extent.ends)
+        self._replay_filter.look_ahead(claimed, end_offsets.ends)
         self._prune_at = 0
-        self.delivery.take_over([owned.shard for owned in claimed])
+        self.delivery.take_over([owned.partition_id for owned in claimed])
         self._adopt()  # before any reading, so that a sensor that has moved here starts warm
 
     def _adopt(self) -> None:
-        if self.engine.kind.follows_map and self._relay.adopt():
+        if self.engine.kind.follows_map and self._forwarder.adopt():
             self._commit([])
-            self._relay.confirm()
+            self._forwarder.confirm()
 
-    def _commit(self, batches: list[Messages], settling: bool = False) -> None:
-        committed = self.engine.step(batches, settling)
-        self.tally.committed(committed, self.engine.owned)
+    def _commit(self, batches: list[Messages], flushing: bool = False) -> None:
+        committed = self.engine.step(batches, flushing)
+        self.counters.committed(committed, self.engine.owned)
         self._fenced_at |= dict.fromkeys(committed.fenced, time.monotonic())
-        self._unmirrored |= {each.shard.partition: each.offset for each in committed.commits if each.offset >= 0}
+        self._uncommitted_offsets |= {
+            each.partition_id.partition: each.offset for each in committed.commits if each.offset >= 0
+        }
         self.delivery.dispatch(committed)
-        if time.monotonic() - self._mirrored_at >= MIRROR_SECONDS:
-            self._mirror()
+        if time.monotonic() - self._offsets_committed_at >= OFFSET_COMMIT_SECONDS:
+            self._commit_offsets()
 
-    def _mirror(self) -> None:
-        if offsets := {number: offset for number, offset in self._unmirrored.items() if number in self.engine.owned}:
-            self.source.mirror(offsets)
-        self._unmirrored, self._mirrored_at = {}, time.monotonic()
+    def _commit_offsets(self) -> None:
+        if offsets := {
+            number: offset for number, offset in self._uncommitted_offsets.items() if number in self.engine.owned
+        }:
+            self.source.commit_offsets(offsets)
+        self._uncommitted_offsets, self._offsets_committed_at = {}, time.monotonic()
 
     def _chores(self, drain: bool) -> None:
-        extent = self.pulse.beat.extent
-        check_partition_count(self.stream, len(extent.ends), self.engine.partitions)
-        if extent.topic_id != self._at_start.topic_id:  # recreated under us: a new claim says what to do
-            self._at_start, self._drain_ends, self._resync = extent, extent.ends, False
+        end_offsets = self.health.sample.end_offsets
+        check_partition_count(self.stream, len(end_offsets.ends), self.engine.partitions)
+        if end_offsets.topic_id != self._at_start.topic_id:  # recreated under us: a new claim says what to do
+            self._at_start, self._drain_ends, self._resync = end_offsets, end_offsets.ends, False
             self.engine.release(self.engine.owned)
         if time.monotonic() >= self._prune_at:
             self._tidy_models()
         if drain:
             return
         self.monitor.report()
-        if not self.pulse.fresh:  # time in which we could not hear the log is not silence
+        if not self.health.fresh:  # time in which we could not hear the log is not silence
             self._ticker.forget()
         for number, tick in self._ticker.due(self.engine, self.source.caught_up):
             self._publisher.send_control(tick, [number])
-        if (beat := self.pulse.beat) is not self._beat:
+        if (sample := self.health.sample) is not self._sample:
             self._adopt()
-            if not (beat.is_current and self._span_partitions(beat)):
-                self._beat = beat
+            if not (sample.is_current and self._span_partitions(sample)):
+                self._sample = sample
 
-    def _span_partitions(self, beat: Beat) -> bool:
+    def _span_partitions(self, sample: Sample) -> bool:
         """The work that needs the whole stream to have caught up. True if there may be more of it."""
         if self.engine.kind.follows_map:
-            return LEASE in self.engine.owned and self._relay.forward(beat.heads)
+            return LEASE in self.engine.owned and self._forwarder.forward(sample.all_metadata)
         if self.engine.kind.stream.timing.is_shared:
-            before, self._beat_time = self._beat_time, stream_time(beat.heads, self.engine.kind.stream.timing)
+            before, self._sample_time = (
+                self._sample_time,
+                stream_time(sample.all_metadata, self.engine.kind.stream.timing),
+            )
             # Only what held at the last beat too, so that a sender has had time to reach the other partitions.
-            agreed = self._beat_time._replace(
-                now=min(before.now, self._beat_time.now), wrong_from=max(before.wrong_from, self._beat_time.wrong_from)
+            agreed = self._sample_time._replace(
+                now=min(before.now, self._sample_time.now),
+                wrong_from=max(before.wrong_from, self._sample_time.wrong_from),
             )
             for number in self.source.caught_up & self.engine.owned.keys():
-                if control := correction(self.engine.owned[number].head, agreed):
+                if control := correction(self.engine.owned[number].metadata, agreed):
                     self._publisher.send_control(control, [number])
         return False
 
     def _finish_log(self) -> bool:
         """At the end of a drain, append what spans partitions. True if there is then more to read."""
-        heads, timing = queries.heads(self.store, self.stream), self.engine.kind.stream.timing
+        all_metadata, timing = queries.read_metadata(self.store, self.stream), self.engine.kind.stream.timing
         if self.engine.kind.follows_map:
             self._adopt()
-            has_more = self._relay.forward(heads)
-            while has_more and self._relay.forward(heads):
+            has_more = self._forwarder.forward(all_metadata)
+            while has_more and self._forwarder.forward(all_metadata):
                 self._turned_at = time.monotonic()
             if has_more:
-                self._drain_ends = self.source.extent().ends
+                self._drain_ends = self.source.end_offsets().ends
             return has_more
         if timing.is_shared and not self._is_aligned:
-            self._is_aligned, whole = True, stream_time(heads, timing)  # once, as live events would keep it moving
-            for number, head in enumerate(heads):
-                if control := correction(head, whole):
+            self._is_aligned, whole = (
+                True,
+                stream_time(all_metadata, timing),
+            )  # once, as live events would keep it moving
+            for number, metadata in enumerate(all_metadata):
+                if control := correction(metadata, whole):
                     self._publisher.send_control(control, [number])
             if ends := self._publisher.flush():
                 self._drain_ends = self._drain_ends | ends
@@ -275,7 +296,7 @@ class Worker:
         if LEASE in self.engine.owned:
             prune_models(self._settings, self.store, self.stream)
         if self.engine.owned:
-            self.engine.square_models()
+            self.engine.reconcile_models()
 
     def _drained(self) -> bool:
         """Judged from the store, since other workers may hold some of the partitions."""
@@ -284,23 +305,26 @@ class Worker:
             return False  # a worker that died may have left letters and stale views, even with no event unread
         if any(max(partition.offset, 0) < ends[number] for number, partition in owned.items()):
             return False
-        heads = self.store.heads([Shard(self.stream, number) for number in ends])
-        return all(head.head and max(head.offset, 0) >= end for head, end in zip(heads, ends.values(), strict=True))
+        all_metadata = self.store.checkpoints([PartitionId(self.stream, number) for number in ends])
+        return all(
+            metadata.metadata and max(metadata.offset, 0) >= end
+            for metadata, end in zip(all_metadata, ends.values(), strict=True)
+        )
 
-    def _owned_shards(self) -> list[Shard]:
-        return [Shard(self.stream, number) for number in list(self.engine.owned)]
+    def _owned_partitions(self) -> list[PartitionId]:
+        return [PartitionId(self.stream, number) for number in list(self.engine.owned)]
 
-    def _is_caught_up(self, shard: Shard) -> bool:
+    def _is_caught_up(self, partition_id: PartitionId) -> bool:
         """At the end of the log or, under a load that never lets up, at events of about the present."""
-        owned = self.engine.owned.get(shard.partition)
-        return shard.partition in self.source.caught_up or (
-            owned is not None and abs(time.time() - owned.head.clock / 1000) < self._settings.stall_s
+        owned = self.engine.owned.get(partition_id.partition)
+        return partition_id.partition in self.source.caught_up or (
+            owned is not None and abs(time.time() - owned.metadata.clock / 1000) < self._settings.stall_s
         )
 
 
-def _open_source(settings: Settings, store: Store, stream: str) -> Source:
+def _open_source(settings: Settings, store: Store, stream: str) -> LogReader:
     if not settings.kafka:
-        return InboxSource(settings, store, stream)
-    from ebbwatch.consumers.kafka_source import KafkaSource
+        return LocalReader(settings, store, stream)
+    from ebbwatch.log.kafka import KafkaReader
 
-    return KafkaSource(settings, stream)
+    return KafkaReader(settings, stream)

@@ -7,8 +7,8 @@ import msgspec
 
 from ebbwatch.events.alerts import Alert
 from ebbwatch.events.times import to_ms
-from ebbwatch.state.head import ALERTS, MARKS, OPEN_ALERTS
-from ebbwatch.state.store import Shard, Store, ViewChange
+from ebbwatch.state.metadata import ALERTS, MARKS, OPEN_ALERTS
+from ebbwatch.state.store import PartitionId, Store, ViewChange
 
 RECENT_ALERTS = 1_000  # in each partition
 MOST_OPEN_OR_MARKED = 20_000
@@ -18,8 +18,8 @@ LOGGED_KINDS = ("traffic.incident", "traffic.anomaly")  # their marks become an 
 class AlertViews:
     """Collects changes until the next commit."""
 
-    def __init__(self, store: Store, shard: Shard, open_counts: dict[str, int]) -> None:
-        self._store, self._shard = store, shard
+    def __init__(self, store: Store, partition_id: PartitionId, open_counts: dict[str, int]) -> None:
+        self._store, self._partition_id = store, partition_id
         self.open_counts = Counter(open_counts)  # by kind
         self._alerts: dict[str, tuple[Alert, str]] = {}
         self._marks: dict[str, tuple[float, dict[str, Any]]] = {}
@@ -37,7 +37,7 @@ class AlertViews:
         self._known_marks().add(alert_id)
 
     def erase(self, entity: str) -> None:
-        stored = self._store.view(self._shard, ALERTS) | self._store.view(self._shard, OPEN_ALERTS)
+        stored = self._store.view(self._partition_id, ALERTS) | self._store.view(self._partition_id, OPEN_ALERTS)
         latest = {key: msgspec.json.decode(row, type=Alert) for key, row in stored.items()}
         for key, alert in (latest | {key: alert for key, (alert, _) in self._alerts.items()}).items():
             if alert.entity == entity and key not in self._removed:
@@ -65,11 +65,11 @@ class AlertViews:
             return self._marks[alert_id][1]
         if alert_id not in self._known_marks():
             return {}
-        return msgspec.json.decode(self._store.lookup(self._shard, MARKS, alert_id) or "{}", type=dict[str, Any])
+        return msgspec.json.decode(self._store.lookup(self._partition_id, MARKS, alert_id) or "{}", type=dict[str, Any])
 
     def _known_marks(self) -> set[str]:
         if self._marked is None:
-            self._marked = set(self._store.view(self._shard, MARKS))
+            self._marked = set(self._store.view(self._partition_id, MARKS))
         return self._marked
 
 

@@ -15,7 +15,6 @@ import msgspec
 import numpy as np
 
 from ebbwatch.compiled import Bools, Ints
-from ebbwatch.engine.messages import Messages
 from ebbwatch.engine.processor import Setup
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.decoding import MAX_EVENT_BYTES, Stream
@@ -23,6 +22,7 @@ from ebbwatch.events.index import ABSENT
 from ebbwatch.events.schemas import FORWARDED, UNMAPPED, Control
 from ebbwatch.events.texts import Texts
 from ebbwatch.events.timing import SIMULATED, is_simulated
+from ebbwatch.log.port import Messages
 
 ENVELOPE_MESSAGES = 1024
 _UNMAPPED = UNMAPPED.encode()

@@ -85,18 +85,18 @@ class Processor(ABC, Generic[E]):
         return entities.partitions(count)
 
     @abstractmethod
-    def process(self, events: E, clock: Ints) -> Effects:
+    def process(self, events: E, watermark: Ints) -> Effects:
         """Apply events in order. Timers due at or before `clock[i]` fire before event `i`.
 
         The clock is the partition's watermark, and only `rewind` makes it fall. It may be NO_TIME for a partition's
         first events, and it is behind an event whose jump ahead is not yet confirmed.
         """
 
-    def advance(self, clock: int) -> Effects:
+    def advance(self, watermark: int) -> Effects:
         """Fire the timers due at or before `clock`."""
         return Effects()
 
-    def rewind(self, clock: int) -> Effects:
+    def rewind(self, watermark: int) -> Effects:
         """Undo what the passing of time did after `clock`, and withdraw the alerts that opened since."""
         return Effects()
 
@@ -104,11 +104,11 @@ class Processor(ABC, Generic[E]):
         """When the events in the state happened, as far as it shows. State of formats 1 and 2 has no other record."""
         return np.zeros(0, STRETCH)
 
-    def release(self, belongs: Callable[[Texts], Bools], clock: int) -> tuple[Effects, dict[str, bytes]]:
+    def release(self, belongs: Callable[[Texts], Bools], watermark: int) -> tuple[Effects, dict[str, bytes]]:
         """Follow a change of sensor map. Returns the state of each entity that no longer `belongs`, and forgets it."""
         return Effects(), {}
 
-    def adopt(self, entity: str, released: bytes, clock: int) -> Effects:
+    def adopt(self, entity: str, released: bytes, watermark: int) -> Effects:
         """Take over what another partition has released. Doing so twice changes nothing."""
         return Effects()
 
@@ -116,11 +116,11 @@ class Processor(ABC, Generic[E]):
         """No timer is due before this time."""
         return NEVER
 
-    def control(self, control: Control, clock: int) -> Effects:
+    def control(self, control: Control, watermark: int) -> Effects:
         """Carry out an instruction. Raise EbbwatchError, before changing the state, to refuse it."""
         raise EbbwatchError(f"The {self.stream.name} stream has no control called {control.action!r}.")
 
-    def refresh(self, clock: int) -> list[ViewChange]:
+    def refresh(self, watermark: int) -> list[ViewChange]:
         """Bring the views up to date. Called about once a second and after a control, so it may change no result.
 
         Return nothing when nothing is stale. A large backlog may be returned a slice at a time.
@@ -132,6 +132,6 @@ class Processor(ABC, Generic[E]):
         """Whether the last `refresh` left rows that should not wait another second."""
         return False
 
-    def gauges(self, clock: int) -> dict[str, dict[str, float]]:
+    def gauges(self, watermark: int) -> dict[str, dict[str, float]]:
         """Figures that add up across partitions, for metrics: by name, then by a label from a small fixed set."""
         return {}

@@ -7,5 +7,7 @@ from ebbwatch.engine.processor import Processor
 
 
 def processor_for(stream: str) -> type[Processor[Any]]:
-    kind: type[Processor[Any]] = getattr(import_module(f"ebbwatch.engine.{stream}"), f"{stream.title()}Processor")
+    kind: type[Processor[Any]] = getattr(
+        import_module(f"ebbwatch.streams.{stream}.processor"), f"{stream.title()}Processor"
+    )
     return kind

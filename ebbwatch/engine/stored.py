@@ -10,30 +10,30 @@ from ebbwatch.engine.processor import Processor, Setup
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.decoding import E
 from ebbwatch.events.texts import Texts
-from ebbwatch.state.catalogue import Catalogue
-from ebbwatch.state.head import Head
-from ebbwatch.state.journal import Journal
-from ebbwatch.state.store import Shard, Store
+from ebbwatch.state.changelog import Changelog
+from ebbwatch.state.metadata import Metadata
+from ebbwatch.state.registry import Registry
+from ebbwatch.state.store import PartitionId, Store
 
 
 class Setups:
     """The Setup that a head names. Partitions with the same one share it."""
 
     def __init__(self, store: Store) -> None:
-        self.catalogue = Catalogue(store)
+        self.registry = Registry(store)
         self._known: dict[bytes, Setup] = {}
 
-    def of(self, head: Head) -> Setup:
-        key = msgspec.json.encode([head.model, head.site_choices, head.sensors])
+    def of(self, metadata: Metadata) -> Setup:
+        key = msgspec.json.encode([metadata.model, metadata.site_choices, metadata.sensors])
         if key not in self._known:
-            model = self.catalogue.model(head.model) if head.model else None
-            sensors = self.catalogue.sensors(head.sensors) if head.sensors else None
-            self._known[key] = Setup(model, head.site_choices, sensors)
+            model = self.registry.model(metadata.model) if metadata.model else None
+            sensors = self.registry.sensors(metadata.sensors) if metadata.sensors else None
+            self._known[key] = Setup(model, metadata.site_choices, sensors)
         return self._known[key]
 
-    def square_models(self, needed: set[str]) -> None:
+    def reconcile_models(self, needed: set[str]) -> None:
         self._known = {key: each for key, each in self._known.items() if not each.model or each.model.id in needed}
-        self.catalogue.square_models(needed)
+        self.registry.reconcile_models(needed)
 
 
 @contextmanager
@@ -52,31 +52,35 @@ def trying_model(setup: Setup) -> Iterator[None]:
 def stored_setup(store: Store, stream: str) -> Setup:
     """What the stream's consumers use; the empty Setup if none has run."""
     setups = Setups(store)
-    heads = [checkpoint.head for checkpoint in store.heads(setups.catalogue.shards(stream)) if checkpoint.head]
-    return setups.of(Head.decode(heads[0])) if heads else Setup()
+    all_metadata = [
+        checkpoint.metadata
+        for checkpoint in store.checkpoints(setups.registry.partition_ids(stream))
+        if checkpoint.metadata
+    ]
+    return setups.of(Metadata.decode(all_metadata[0])) if all_metadata else Setup()
 
 
-def used_shards(store: Store, stream: str) -> list[Shard]:
-    if shards := Catalogue(store).shards(stream):
-        return shards
+def used_partitions(store: Store, stream: str) -> list[PartitionId]:
+    if partition_ids := Registry(store).partition_ids(stream):
+        return partition_ids
     raise EbbwatchError(
         f"The store holds no {stream} yet. Run `ebbwatch consume {stream}`, "
         "or check EBBWATCH_STATE and EBBWATCH_NAMESPACE."
     )
 
 
-def shard_of(store: Store, kind: type[Processor[E]], entity: str, setup: Setup) -> Shard:
+def partition_of(store: Store, kind: type[Processor[E]], entity: str, setup: Setup) -> PartitionId:
     """Where an entity's state is. Only readings need the real `setup`, for its sensor map."""
-    shards = used_shards(store, kind.stream.name)
-    return shards[int(kind.partitions(Texts.of([entity]), setup, len(shards))[0])]
+    partition_ids = used_partitions(store, kind.stream.name)
+    return partition_ids[int(kind.partitions(Texts.of([entity]), setup, len(partition_ids))[0])]
 
 
 def read_partitions(
-    store: Store, kind: type[Processor[E]], shards: list[Shard] | None = None
+    store: Store, kind: type[Processor[E]], partition_ids: list[PartitionId] | None = None
 ) -> Iterator[Partition[E]]:
     """A private copy of each partition that has had a commit, one at a time."""
     setups = Setups(store)
-    for shard in shards or used_shards(store, kind.stream.name):
-        checkpoint = store.read(shard)
-        if checkpoint.head:
-            yield Partition(kind, setups.of(Head.decode(checkpoint.head)), Journal(checkpoint.log).state)
+    for partition_id in partition_ids or used_partitions(store, kind.stream.name):
+        checkpoint = store.read(partition_id)
+        if checkpoint.metadata:
+            yield Partition(kind, setups.of(Metadata.decode(checkpoint.metadata)), Changelog(checkpoint.log).state)

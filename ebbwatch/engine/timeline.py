@@ -11,7 +11,7 @@ import numpy as np
 from ebbwatch.compiled import Ints, Rows, kernel, subkernel
 from ebbwatch.events.times import NEVER, NO_TIME, now_ms
 from ebbwatch.events.timing import TOLERANCE_MS, Timing
-from ebbwatch.state.head import Head
+from ebbwatch.state.metadata import Metadata
 
 MOST_STRETCHES = 16  # in a partition. To make room, the two that are closest become one.
 LEAST_EVENTS = 20  # before a timeline has a rhythm by which to judge a gap
@@ -141,14 +141,16 @@ def closing_time(times: Ints, timing: Timing) -> int:
     return int(believed(stretches_of(times, timing), timing, horizon if times[0] <= horizon else NEVER)["last"][-1]) + 1
 
 
-def stream_time(heads: Sequence[Head], timing: Timing) -> StreamTime:
+def stream_time(all_metadata: Sequence[Metadata], timing: Timing) -> StreamTime:
     """What the partitions' heads say together. A sparse partition cannot tell a wrong date from a quiet spell."""
-    used = [head for head in heads if head.has_events]
-    horizon = NEVER if used and all(head.simulated for head in used) else now_ms() + TOLERANCE_MS
-    parts = [head.timeline or [(head.last_event, head.last_event, 1, False, False)] for head in used]
+    used = [metadata for metadata in all_metadata if metadata.has_events]
+    horizon = NEVER if used and all(metadata.simulated for metadata in used) else now_ms() + TOLERANCE_MS
+    parts = [metadata.timeline or [(metadata.last_event, metadata.last_event, 1, False, False)] for metadata in used]
     stretches = union((stretch for part in parts for stretch in part if stretch[0] > NO_TIME), timing)
     real = believed(stretches, timing, horizon)
     newest = NO_TIME if not len(real) else int(real["last"][-1] if real["last"][-1] <= horizon else now_ms())
     wrong_from = min([horizon + 1, *stretches["first"][len(real) :].tolist()])
-    reached = [head.clock for head in (heads if timing.is_shared else used) if head.clock < wrong_from]
+    reached = [
+        metadata.clock for metadata in (all_metadata if timing.is_shared else used) if metadata.clock < wrong_from
+    ]
     return StreamTime(max([newest + (newest > NO_TIME), *reached]), newest, wrong_from)

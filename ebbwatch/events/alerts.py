@@ -8,14 +8,14 @@ from msgspec import Struct
 
 from ebbwatch.events.times import to_datetime
 
-Status = Literal["open", "update", "resolved"]
+AlertStatus = Literal["open", "update", "resolved"]
 Severity = Literal["info", "warning", "critical"]
 
 
 class Alert(Struct, frozen=True):
     id: str
     kind: str
-    status: Status
+    status: AlertStatus
     entity: str
     time: datetime  # of the newest event used
     started_at: datetime
@@ -29,7 +29,7 @@ class Alert(Struct, frozen=True):
     def of(
         cls,
         kind: str,
-        status: Status,
+        status: AlertStatus,
         entity: str,
         *,
         time_ms: int,

@@ -16,8 +16,8 @@ import msgspec
 from ebbwatch.errors import EbbwatchError, UnavailableError
 from ebbwatch.events.decoding import STREAMS
 from ebbwatch.events.sensors import SensorMap
-from ebbwatch.producers.kafka import ensure_topic, kafka_python_config, unreachable
-from ebbwatch.producers.publisher import InboxPublisher
+from ebbwatch.log.cluster import ensure_topic, kafka_python_config, unreachable
+from ebbwatch.producers.publisher import LocalPublisher
 from ebbwatch.producers.routing import FollowedMap, as_sent, keys_of, partitions_of
 from ebbwatch.settings import Settings, load_settings
 
@@ -63,7 +63,7 @@ class Client:
             sensors = read_sensors(sensors)
         self._given_sensors = sensors
         self._maps: dict[str, FollowedMap] = {}  # of each stream that is open
-        self._inboxes: dict[str, InboxPublisher] = {}
+        self._local_logs: dict[str, LocalPublisher] = {}
         self._failures: deque[tuple[str, bytes, Exception]] = deque()  # the producer's own thread adds to it
         self._lock = threading.Lock()
         self._closed = False
@@ -123,9 +123,9 @@ class Client:
         entity, sensors = decoded.events.key, self._open(stream)
         (value,) = as_sent(stream, sensors, [value])
         if self._producer is None:
-            inbox = self._inboxes[stream]
+            local_log = self._local_logs[stream]
             with self._lock:
-                inbox.send(partitions_of(entity, sensors, inbox.partitions).tolist(), [None], [value])
+                local_log.send(partitions_of(entity, sensors, local_log.partitions).tolist(), [None], [value])
         else:
             self._send_to_kafka(stream, keys_of(entity, sensors)[0], value)
             self._raise_failures()
@@ -145,7 +145,7 @@ class Client:
         try:
             self.flush()
         finally:
-            for connection in filter(None, [self._producer, *self._inboxes.values()]):
+            for connection in filter(None, [self._producer, *self._local_logs.values()]):
                 connection.close()
 
     def __enter__(self) -> Self:
@@ -176,7 +176,7 @@ class Client:
         with self._lock:
             if stream not in self._maps:
                 if self._producer is None:
-                    self._inboxes[stream] = InboxPublisher(self._settings, stream)
+                    self._local_logs[stream] = LocalPublisher(self._settings, stream)
                 else:
                     ensure_topic(self._settings, stream)
                 self._maps[stream] = FollowedMap(self._settings, stream, self._given_sensors)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import polars as pl
 
+from ebbwatch.demo.feeds import simulated_feed
 from ebbwatch.engine.timeline import closing_time
 from ebbwatch.errors import EbbwatchError, UnavailableError
 from ebbwatch.events.decoding import STREAMS
@@ -19,7 +20,6 @@ from ebbwatch.models.folder import Model
 from ebbwatch.producers.frames import ENTITY, Pace, event_times, send_closing_tick, send_frame
 from ebbwatch.producers.publisher import open_publisher
 from ebbwatch.producers.routing import FollowedMap, consumers_setup, has_store
-from ebbwatch.producers.simulated_feeds import simulated_feed
 from ebbwatch.progress import Progress
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store, queries
@@ -114,7 +114,7 @@ def _check(stream: str, speed: float | None) -> None:
 def _check_only_simulated(settings: Settings, stream: str) -> None:
     if has_store(settings):
         with suppress(UnavailableError), open_store(settings) as store:  # the consumers refuse it too, event by event
-            if any(head.has_events and not head.simulated for head in queries.heads(store, stream)):
+            if any(metadata.has_events and not metadata.simulated for metadata in queries.read_metadata(store, stream)):
                 raise EbbwatchError(
                     f"Above --speed 1 a simulation runs ahead of the clock, and {settings.topic(stream)} holds real "
                     "events. Give it an EBBWATCH_NAMESPACE of its own."

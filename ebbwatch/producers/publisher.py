@@ -9,11 +9,11 @@ from typing import Any, Self
 import msgspec
 
 from ebbwatch.events.schemas import Control
-from ebbwatch.producers.kafka import confluent_config, ensure_topic, unreachable
+from ebbwatch.log.cluster import confluent_config, ensure_topic, unreachable
+from ebbwatch.log.local import LocalLog
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store
-from ebbwatch.state.catalogue import Catalogue
-from ebbwatch.state.inbox import Inbox
+from ebbwatch.state.registry import Registry
 
 DELIVERY_SECONDS = 60
 BY_KEY = -1  # in place of a partition, on Kafka
@@ -50,7 +50,7 @@ class Publisher(ABC):
 
 
 def open_publisher(settings: Settings, stream: str) -> Publisher:
-    return KafkaPublisher(settings, stream) if settings.kafka else InboxPublisher(settings, stream)
+    return KafkaPublisher(settings, stream) if settings.kafka else LocalPublisher(settings, stream)
 
 
 class KafkaPublisher(Publisher):
@@ -109,18 +109,18 @@ class KafkaPublisher(Publisher):
             raise unreachable(self._settings, f"a message was not delivered ({failure})")
 
 
-class InboxPublisher(Publisher):
+class LocalPublisher(Publisher):
     def __init__(self, settings: Settings, stream: str) -> None:
         self._store = open_store(settings)
-        self._inbox = Inbox(self._store, stream)
-        self.partitions = Catalogue(self._store).fix_partitions(stream, settings.partitions)
+        self._local_log = LocalLog(self._store, stream)
+        self.partitions = Registry(self._store).fix_partitions(stream, settings.partitions)
         self._ends: dict[int, int] = {}
 
     def send(self, partitions: Iterable[int], keys: Iterable[str | None], values: Sequence[bytes]) -> None:
         grouped = defaultdict(list)
         for value, partition in zip(values, partitions, strict=False):
             grouped[partition].append(value)
-        self._ends |= self._inbox.append(grouped)
+        self._ends |= self._local_log.append(grouped)
 
     def flush(self) -> dict[int, int]:
         ends, self._ends = self._ends, {}

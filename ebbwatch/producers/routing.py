@@ -71,9 +71,11 @@ class FollowedMap:
         if not has_store(self._settings):
             return
         with open_store(self._settings) as store:
-            head = next((head for head in queries.heads(store, self._stream) if head.counts), None)
-            if head and (head.sensors, head.model) != self._named:
-                theirs, self._named = stored_setup(store, self._stream).sensors, (head.sensors, head.model)
+            metadata = next(
+                (metadata for metadata in queries.read_metadata(store, self._stream) if metadata.counts), None
+            )
+            if metadata and (metadata.sensors, metadata.model) != self._named:
+                theirs, self._named = stored_setup(store, self._stream).sensors, (metadata.sensors, metadata.model)
                 if theirs.id != self._theirs:
                     self._sensors, self._theirs = theirs, theirs.id
 

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Collection
 from hashlib import blake2b
 
-from ebbwatch.state.catalogue import Catalogue
+from ebbwatch.state.registry import Registry
 from ebbwatch.state.store import Store
 
 _TABLE, _VERSION = "erased", "version"
@@ -25,5 +25,5 @@ def erased_among(store: Store, customer_ids: Collection[str]) -> set[str]:
 
 
 def _hashes(store: Store, customer_ids: Collection[str]) -> list[str]:
-    key = Catalogue(store).secret().encode()
+    key = Registry(store).secret().encode()
     return [blake2b(each.encode(), key=key, digest_size=12).hexdigest() for each in customer_ids]

@@ -4,37 +4,43 @@ import heapq
 from collections import Counter, defaultdict
 from itertools import islice
 
-from ebbwatch.state.catalogue import Catalogue
-from ebbwatch.state.head import Head
+from ebbwatch.state.metadata import Metadata
+from ebbwatch.state.registry import Registry
 from ebbwatch.state.store import Store
 
 
-def heads(store: Store, stream: str) -> list[Head]:
-    return [Head.decode(checkpoint.head) for checkpoint in store.heads(Catalogue(store).shards(stream))]
+def read_metadata(store: Store, stream: str) -> list[Metadata]:
+    return [
+        Metadata.decode(checkpoint.metadata) for checkpoint in store.checkpoints(Registry(store).partition_ids(stream))
+    ]
 
 
-def total_counts(stream_heads: list[Head]) -> dict[str, int]:
+def total_counts(partitions_metadata: list[Metadata]) -> dict[str, int]:
     """Events by outcome."""
     counts: Counter[str] = Counter()
-    for head in stream_heads:
-        counts.update(head.counts)
+    for metadata in partitions_metadata:
+        counts.update(metadata.counts)
     return dict(counts)
 
 
-def total_gauges(stream_heads: list[Head]) -> dict[str, dict[str, float]]:
+def total_gauges(partitions_metadata: list[Metadata]) -> dict[str, dict[str, float]]:
     gauges: dict[str, dict[str, float]] = defaultdict(dict)
-    for head in stream_heads:
-        for name, values in head.gauges.items():
+    for metadata in partitions_metadata:
+        for name, values in metadata.gauges.items():
             for label, value in values.items():
                 gauges[name][label] = gauges[name].get(label, 0) + value
     return dict(gauges)
 
 
 def whole_view(store: Store, stream: str, view: str) -> dict[str, str]:
-    return {key: row for shard in Catalogue(store).shards(stream) for key, row in store.view(shard, view).items()}
+    return {
+        key: row
+        for partition_id in Registry(store).partition_ids(stream)
+        for key, row in store.view(partition_id, view).items()
+    }
 
 
 def top(store: Store, stream: str, view: str, limit: int) -> list[str]:
     """The highest-ranked rows of a view, merged from each partition's ranking."""
-    rankings = [store.top(shard, view, limit) for shard in Catalogue(store).shards(stream)]
+    rankings = [store.top(partition_id, view, limit) for partition_id in Registry(store).partition_ids(stream)]
     return [row for _, row in islice(heapq.merge(*rankings, key=lambda ranked: ranked[0], reverse=True), limit)]

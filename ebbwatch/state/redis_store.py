@@ -17,11 +17,11 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from ebbwatch.errors import EbbwatchError, UnavailableError
-from ebbwatch.state.store import Checkpoint, Commit, Letters, Shard, Store, ViewChange
+from ebbwatch.state.store import Checkpoint, Commit, PartitionId, Queued, Store, ViewChange
 
 # Scripts are sent whole, with EVAL: they are short, and no restart or failover can then lose them.
 _COMMIT = files(__package__).joinpath("commit.lua").read_bytes()
-_HEAD_FIELDS = ("epoch", "revision", "offset", "head")
+_CHECKPOINT_FIELDS = ("epoch", "revision", "offset", "head")
 # An epoch starts from the time, so that a Redis restored from a backup does not give out one that is still held.
 _READ = """
 if ARGV[1] then
@@ -48,7 +48,7 @@ _TRANSIENT = (
 # A full disk, a long script, too few replicas, and how Redis 6 reports a script that ran out of memory.
 _TRANSIENT_REPLIES = ("MISCONF", "BUSY ", "NOREPLICAS", "OOM command")
 GREETING_SECONDS = 10  # a wrong address may take the connection and never answer; a commit may take longer
-_LETTERS_A_MILLISECOND = 1 << 32  # a letter's number joins the two parts of its id in the stream
+_MESSAGES_A_MILLISECOND = 1 << 32  # a letter's number joins the two parts of its id in the stream
 
 
 class RedisStore(Store):
@@ -77,45 +77,56 @@ class RedisStore(Store):
                 raise EbbwatchError("EBBWATCH_STATE has an unknown option. Those for TLS need rediss://.") from None
             self.client: Any = redis.RedisCluster.from_url(url, **options) if clustered else connect()
 
-    def claim(self, shard: Shard) -> Checkpoint:
-        return self._read(shard, time.time_ns() // 1_000_000)
+    def claim(self, partition_id: PartitionId) -> Checkpoint:
+        return self._read(partition_id, time.time_ns() // 1_000_000)
 
-    def read(self, shard: Shard) -> Checkpoint:
-        return self._read(shard)
+    def read(self, partition_id: PartitionId) -> Checkpoint:
+        return self._read(partition_id)
 
-    def heads(self, shards: Sequence[Shard]) -> list[Checkpoint]:
-        replies = self._pipeline([("HMGET", self._key(shard, "head"), *_HEAD_FIELDS) for shard in shards])
+    def checkpoints(self, partition_ids: Sequence[PartitionId]) -> list[Checkpoint]:
+        replies = self._pipeline(
+            [("HMGET", self._key(partition_id, "head"), *_CHECKPOINT_FIELDS) for partition_id in partition_ids]
+        )
         return [_checkpoint(fields, []) for fields in replies]
 
     def commit(self, commits: Sequence[Commit]) -> list[bool]:
         return [bool(reply) for reply in self._pipeline([self._commit_call(commit) for commit in commits])]
 
-    def outbox(self, lane: str, shards: Sequence[Shard], limit: int = 1000) -> dict[Shard, Letters]:
-        replies = self._pipeline([("XRANGE", self._lane(shard, lane), "-", "+", "COUNT", limit) for shard in shards])
+    def outbox(self, queue: str, partition_ids: Sequence[PartitionId], limit: int = 1000) -> dict[PartitionId, Queued]:
+        replies = self._pipeline(
+            [("XRANGE", self._queue(partition_id, queue), "-", "+", "COUNT", limit) for partition_id in partition_ids]
+        )
         return {
-            shard: [(_letter_number(entry_id), fields[b"letter"]) for entry_id, fields in entries]
-            for shard, entries in zip(shards, replies, strict=True)
+            partition_id: [(_message_number(entry_id), fields[b"letter"]) for entry_id, fields in entries]
+            for partition_id, entries in zip(partition_ids, replies, strict=True)
             if entries
         }
 
-    def outbox_depths(self, lane: str, shards: Sequence[Shard]) -> list[int]:
-        return self._pipeline([("XLEN", self._lane(shard, lane)) for shard in shards])
+    def outbox_depths(self, queue: str, partition_ids: Sequence[PartitionId]) -> list[int]:
+        return self._pipeline([("XLEN", self._queue(partition_id, queue)) for partition_id in partition_ids])
 
-    def trim_outbox(self, lane: str, through: Mapping[Shard, int]) -> None:
-        kept = {shard: divmod(number + 1, _LETTERS_A_MILLISECOND) for shard, number in through.items()}
-        self._pipeline([("XTRIM", self._lane(shard, lane), "MINID", f"{ms}-{n}") for shard, (ms, n) in kept.items()])
+    def trim_outbox(self, queue: str, through: Mapping[PartitionId, int]) -> None:
+        kept = {partition_id: divmod(number + 1, _MESSAGES_A_MILLISECOND) for partition_id, number in through.items()}
+        self._pipeline(
+            [
+                ("XTRIM", self._queue(partition_id, queue), "MINID", f"{ms}-{n}")
+                for partition_id, (ms, n) in kept.items()
+            ]
+        )
 
-    def lookup(self, shard: Shard, view: str, key: str) -> str | None:
-        value: bytes | None = self._call("HGET", self._key(shard, view), key)
+    def lookup(self, partition_id: PartitionId, view: str, key: str) -> str | None:
+        value: bytes | None = self._call("HGET", self._key(partition_id, view), key)
         return None if value is None else value.decode()
 
-    def view(self, shard: Shard, view: str) -> dict[str, str]:
+    def view(self, partition_id: PartitionId, view: str) -> dict[str, str]:
         with self._explained():
-            rows = self.client.hscan_iter(self._key(shard, view), count=5000)
+            rows = self.client.hscan_iter(self._key(partition_id, view), count=5000)
             return {key.decode(): value.decode() for key, value in rows}
 
-    def top(self, shard: Shard, view: str, limit: int, at_most: float = math.inf) -> list[tuple[float, str]]:
-        rows = self._call("EVAL", _TOP, 2, *self._view_keys(shard, view), limit, at_most) if limit > 0 else []
+    def top(
+        self, partition_id: PartitionId, view: str, limit: int, at_most: float = math.inf
+    ) -> list[tuple[float, str]]:
+        rows = self._call("EVAL", _TOP, 2, *self._view_keys(partition_id, view), limit, at_most) if limit > 0 else []
         return [(float(rank), value.decode()) for value, rank in zip(rows[::2], rows[1::2], strict=True)]
 
     def put(self, table: str, key: str, value: bytes) -> None:
@@ -176,32 +187,42 @@ class RedisStore(Store):
     def close(self) -> None:
         self.client.close()
 
-    def _key(self, shard: Shard, name: str) -> str:
-        return f"{self._namespace}:{shard.stream}:{{{shard.partition}}}:{name}"
+    def _key(self, partition_id: PartitionId, name: str) -> str:
+        return f"{self._namespace}:{partition_id.stream}:{{{partition_id.partition}}}:{name}"
 
-    def _lane(self, shard: Shard, lane: str) -> str:
-        return self._key(shard, f"outbox:{lane}")
+    def _queue(self, partition_id: PartitionId, queue: str) -> str:
+        return self._key(partition_id, f"outbox:{queue}")
 
-    def _view_keys(self, shard: Shard, view: str) -> tuple[str, str]:
-        return self._key(shard, view), self._key(shard, f"{view}:rank")
+    def _view_keys(self, partition_id: PartitionId, view: str) -> tuple[str, str]:
+        return self._key(partition_id, view), self._key(partition_id, f"{view}:rank")
 
     def _table(self, table: str) -> str:
         return f"{self._namespace}:shared:{table}"
 
-    def _read(self, shard: Shard, *least_epoch: int) -> Checkpoint:
+    def _read(self, partition_id: PartitionId, *least_epoch: int) -> Checkpoint:
         return _checkpoint(
-            *self._call("EVAL", _READ, 2, self._key(shard, "head"), self._key(shard, "log"), *least_epoch)
+            *self._call("EVAL", _READ, 2, self._key(partition_id, "head"), self._key(partition_id, "log"), *least_epoch)
         )
 
     def _commit_call(self, commit: Commit) -> tuple[Any, ...]:
-        keys = [self._key(commit.shard, name) for name in ("head", "log")]
-        keys += [self._lane(commit.shard, lane) for lane in commit.outbox]
-        keys += [key for change in commit.views for key in self._view_keys(commit.shard, change.view)]
-        lanes = [[letter.decode() for letter in letters] for letters in commit.outbox.values()]
+        keys = [self._key(commit.partition_id, name) for name in ("head", "log")]
+        keys += [self._queue(commit.partition_id, queue) for queue in commit.outbox]
+        keys += [key for change in commit.views for key in self._view_keys(commit.partition_id, change.view)]
+        queues = [[message.decode() for message in messages] for messages in commit.outbox.values()]
         # One packed argument is far cheaper for the client than an argument for each value.
-        packed = msgspec.msgpack.encode([lanes, list(map(_packed, commit.views))])
+        packed = msgspec.msgpack.encode([queues, list(map(_packed, commit.views))])
         position = commit.epoch, commit.revision, commit.offset
-        return "EVAL", _COMMIT, len(keys), *keys, *position, commit.head, int(commit.snapshot), packed, *commit.changes
+        return (
+            "EVAL",
+            _COMMIT,
+            len(keys),
+            *keys,
+            *position,
+            commit.metadata,
+            int(commit.snapshot),
+            packed,
+            *commit.changes,
+        )
 
     def _call(self, *command: Any) -> Any:
         with self._explained():
@@ -233,13 +254,13 @@ class RedisStore(Store):
 
 
 def _checkpoint(fields: list[Any], log: list[bytes]) -> Checkpoint:
-    epoch, revision, offset, head = fields
-    return Checkpoint(int(epoch or 0), int(revision or 0), int(offset or -1), head or b"", log)
+    epoch, revision, offset, metadata = fields
+    return Checkpoint(int(epoch or 0), int(revision or 0), int(offset or -1), metadata or b"", log)
 
 
-def _letter_number(entry_id: bytes) -> int:
+def _message_number(entry_id: bytes) -> int:
     time_ms, sequence = entry_id.split(b"-")
-    return int(time_ms) * _LETTERS_A_MILLISECOND + int(sequence)
+    return int(time_ms) * _MESSAGES_A_MILLISECOND + int(sequence)
 
 
 def _packed(change: ViewChange) -> list[Any]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ebbwatch.errors import EbbwatchError, UnavailableError
-from ebbwatch.state.store import Checkpoint, Commit, Letters, Shard, Store, ViewChange
+from ebbwatch.state.store import Checkpoint, Commit, PartitionId, Queued, Store, ViewChange
 
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
@@ -45,52 +45,60 @@ class SqliteStore(Store):
         except UnavailableError as error:
             raise EbbwatchError(str(error)) from None
 
-    def claim(self, shard: Shard) -> Checkpoint:
+    def claim(self, partition_id: PartitionId) -> Checkpoint:
         with self.transaction() as db:
             db.execute(
                 "INSERT INTO heads (shard, epoch) VALUES (?, 1) ON CONFLICT DO UPDATE SET epoch = epoch + 1",
-                [self.name(shard)],
+                [self.name(partition_id)],
             )
-            return self._read(shard)
+            return self._read(partition_id)
 
-    def read(self, shard: Shard) -> Checkpoint:
+    def read(self, partition_id: PartitionId) -> Checkpoint:
         with self.transaction("DEFERRED"):
-            return self._read(shard)
+            return self._read(partition_id)
 
-    def heads(self, shards: Sequence[Shard]) -> list[Checkpoint]:
-        return [Checkpoint(*self._head(shard)) for shard in shards]
+    def checkpoints(self, partition_ids: Sequence[PartitionId]) -> list[Checkpoint]:
+        return [Checkpoint(*self._head(partition_id)) for partition_id in partition_ids]
 
     def commit(self, commits: Sequence[Commit]) -> list[bool]:
         with self.transaction() as db:
             return [self._commit(db, commit) for commit in commits]
 
-    def outbox(self, lane: str, shards: Sequence[Shard], limit: int = 1000) -> dict[Shard, Letters]:
+    def outbox(self, queue: str, partition_ids: Sequence[PartitionId], limit: int = 1000) -> dict[PartitionId, Queued]:
         sql = "SELECT number, letter FROM outbox WHERE lane = ? ORDER BY number LIMIT ?"
-        return {shard: letters for shard in shards if (letters := self.query(sql, self._view(shard, lane), limit))}
+        return {
+            partition_id: messages
+            for partition_id in partition_ids
+            if (messages := self.query(sql, self._view(partition_id, queue), limit))
+        }
 
-    def outbox_depths(self, lane: str, shards: Sequence[Shard]) -> list[int]:
+    def outbox_depths(self, queue: str, partition_ids: Sequence[PartitionId]) -> list[int]:
         sql = "SELECT count(*) FROM outbox WHERE lane = ?"
-        return [self.query(sql, self._view(shard, lane))[0][0] for shard in shards]
+        return [self.query(sql, self._view(partition_id, queue))[0][0] for partition_id in partition_ids]
 
-    def trim_outbox(self, lane: str, through: Mapping[Shard, int]) -> None:
+    def trim_outbox(self, queue: str, through: Mapping[PartitionId, int]) -> None:
         with self.transaction() as db:
-            rows = [(self._view(shard, lane), number) for shard, number in through.items()]
+            rows = [(self._view(partition_id, queue), number) for partition_id, number in through.items()]
             db.executemany("DELETE FROM outbox WHERE lane = ? AND number <= ?", rows)
 
-    def drop_letters(self, shard: Shard, lane: str, key: str) -> None:
+    def drop_messages(self, partition_id: PartitionId, queue: str, key: str) -> None:
         """Those whose `Letter.key` this is."""
         sql = "DELETE FROM outbox WHERE lane = ? AND json_extract(CAST(letter AS TEXT), '$[1]') = ?"
-        self.query(sql, self._view(shard, lane), key)
+        self.query(sql, self._view(partition_id, queue), key)
 
-    def lookup(self, shard: Shard, view: str, key: str) -> str | None:
-        rows = self.query("SELECT value FROM views WHERE view = ? AND key = ?", self._view(shard, view), key)
+    def lookup(self, partition_id: PartitionId, view: str, key: str) -> str | None:
+        rows = self.query("SELECT value FROM views WHERE view = ? AND key = ?", self._view(partition_id, view), key)
         return rows[0][0] if rows else None
 
-    def view(self, shard: Shard, view: str) -> dict[str, str]:
-        return dict(self.query("SELECT key, value FROM views WHERE view = ?", self._view(shard, view)))
+    def view(self, partition_id: PartitionId, view: str) -> dict[str, str]:
+        return dict(self.query("SELECT key, value FROM views WHERE view = ?", self._view(partition_id, view)))
 
-    def top(self, shard: Shard, view: str, limit: int, at_most: float = math.inf) -> list[tuple[float, str]]:
-        return self.query(f"SELECT rank, value {_RANKED} LIMIT ?", self._view(shard, view), at_most, max(limit, 0))
+    def top(
+        self, partition_id: PartitionId, view: str, limit: int, at_most: float = math.inf
+    ) -> list[tuple[float, str]]:
+        return self.query(
+            f"SELECT rank, value {_RANKED} LIMIT ?", self._view(partition_id, view), at_most, max(limit, 0)
+        )
 
     def put(self, table: str, key: str, value: bytes) -> None:
         self.query("INSERT OR REPLACE INTO shared VALUES (?, ?, ?)", self._table(table), key, value)
@@ -128,8 +136,8 @@ class SqliteStore(Store):
         if db := vars(self._local).pop("db", None):
             db.close()
 
-    def name(self, shard: Shard) -> str:
-        return f"{self.namespace}:{shard.stream}:{shard.partition}"
+    def name(self, partition_id: PartitionId) -> str:
+        return f"{self.namespace}:{partition_id.stream}:{partition_id.partition}"
 
     def query(self, sql: str, *values: Any) -> list[Any]:
         with self._connection() as db:
@@ -156,38 +164,40 @@ class SqliteStore(Store):
             advice = "Set EBBWATCH_STATE to a redis:// URL, to ebbwatch's own file or to a new one."
             raise EbbwatchError(f"Cannot use the state file {self.path}: {error}. {advice}") from None
 
-    def _view(self, shard: Shard, view: str) -> str:
-        return f"{self.name(shard)}:{view}"
+    def _view(self, partition_id: PartitionId, view: str) -> str:
+        return f"{self.name(partition_id)}:{view}"
 
     def _table(self, table: str) -> str:
         return f"{self.namespace}:{table}"
 
-    def _head(self, shard: Shard) -> tuple[int, int, int, bytes]:
-        rows = self.query("SELECT epoch, revision, next_offset, head FROM heads WHERE shard = ?", self.name(shard))
+    def _head(self, partition_id: PartitionId) -> tuple[int, int, int, bytes]:
+        rows = self.query(
+            "SELECT epoch, revision, next_offset, head FROM heads WHERE shard = ?", self.name(partition_id)
+        )
         return rows[0] if rows else (0, 0, -1, b"")
 
-    def _read(self, shard: Shard) -> Checkpoint:
-        log = self.query("SELECT entry FROM log WHERE shard = ? ORDER BY rowid", self.name(shard))
-        return Checkpoint(*self._head(shard), [entry for (entry,) in log])
+    def _read(self, partition_id: PartitionId) -> Checkpoint:
+        log = self.query("SELECT entry FROM log WHERE shard = ? ORDER BY rowid", self.name(partition_id))
+        return Checkpoint(*self._head(partition_id), [entry for (entry,) in log])
 
     def _commit(self, db: sqlite3.Connection, commit: Commit) -> bool:
-        shard = self.name(commit.shard)
+        partition_id = self.name(commit.partition_id)
         updated = db.execute(
             "UPDATE heads SET revision = revision + 1, next_offset = ?, head = ?"
             " WHERE shard = ? AND epoch = ? AND revision = ?",
-            [commit.offset, commit.head, shard, commit.epoch, commit.revision],
+            [commit.offset, commit.metadata, partition_id, commit.epoch, commit.revision],
         ).rowcount
         if not updated:
             return False
         if commit.snapshot:
-            db.execute("DELETE FROM log WHERE shard = ?", [shard])
-        db.executemany("INSERT INTO log VALUES (?, ?)", zip(repeat(shard), commit.changes))
-        for lane, letters in commit.outbox.items():
+            db.execute("DELETE FROM log WHERE shard = ?", [partition_id])
+        db.executemany("INSERT INTO log VALUES (?, ?)", zip(repeat(partition_id), commit.changes))
+        for queue, messages in commit.outbox.items():
             db.executemany(
-                "INSERT INTO outbox VALUES (NULL, ?, ?)", zip(repeat(self._view(commit.shard, lane)), letters)
+                "INSERT INTO outbox VALUES (NULL, ?, ?)", zip(repeat(self._view(commit.partition_id, queue)), messages)
             )
         for change in commit.views:
-            _change_view(db, self._view(commit.shard, change.view), change)
+            _change_view(db, self._view(commit.partition_id, change.view), change)
         return True
 
 

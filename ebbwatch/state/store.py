@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-Letters = list[tuple[int, bytes]]  # each with its number
+Queued = list[tuple[int, bytes]]  # each with its number
 
 
-class Shard(NamedTuple):
+class PartitionId(NamedTuple):
     stream: str
     partition: int
 
@@ -21,7 +21,7 @@ class Checkpoint:
     epoch: int = 0
     revision: int = 0  # the number of commits so far
     offset: int = -1  # of the next message to read; -1 before the first
-    head: bytes = b""
+    metadata: bytes = b""
     log: list[bytes] = field(default_factory=list)
 
 
@@ -39,11 +39,11 @@ class ViewChange:
 
 @dataclass(frozen=True)
 class Commit:
-    shard: Shard
+    partition_id: PartitionId
     epoch: int
     revision: int  # the one that this commit follows
     offset: int
-    head: bytes
+    metadata: bytes
     changes: list[bytes] = field(default_factory=list)
     snapshot: bool = False  # the changes replace the log
     outbox: dict[str, list[bytes]] = field(default_factory=dict)  # letters to add, by lane
@@ -58,15 +58,15 @@ class Store(ABC):
     # A partition's state, which only its owner writes.
 
     @abstractmethod
-    def claim(self, shard: Shard) -> Checkpoint:
+    def claim(self, partition_id: PartitionId) -> Checkpoint:
         """Take a new epoch, so that the previous owner's commits are refused, and read the partition."""
 
     @abstractmethod
-    def read(self, shard: Shard) -> Checkpoint:
+    def read(self, partition_id: PartitionId) -> Checkpoint:
         """Read the partition without disturbing its owner."""
 
     @abstractmethod
-    def heads(self, shards: Sequence[Shard]) -> list[Checkpoint]:
+    def checkpoints(self, partition_ids: Sequence[PartitionId]) -> list[Checkpoint]:
         """As `read`, without the logs."""
 
     @abstractmethod
@@ -76,25 +76,27 @@ class Store(ABC):
     # The outbox: in each partition, a lane for each destination. Numbers rise within a lane and are never reused.
 
     @abstractmethod
-    def outbox(self, lane: str, shards: Sequence[Shard], limit: int = 1000) -> dict[Shard, Letters]:
+    def outbox(self, queue: str, partition_ids: Sequence[PartitionId], limit: int = 1000) -> dict[PartitionId, Queued]:
         """The oldest letters of each partition that has any."""
 
     @abstractmethod
-    def outbox_depths(self, lane: str, shards: Sequence[Shard]) -> list[int]: ...
+    def outbox_depths(self, queue: str, partition_ids: Sequence[PartitionId]) -> list[int]: ...
 
     @abstractmethod
-    def trim_outbox(self, lane: str, through: Mapping[Shard, int]) -> None: ...
+    def trim_outbox(self, queue: str, through: Mapping[PartitionId, int]) -> None: ...
 
     # Views.
 
     @abstractmethod
-    def lookup(self, shard: Shard, view: str, key: str) -> str | None: ...
+    def lookup(self, partition_id: PartitionId, view: str, key: str) -> str | None: ...
 
     @abstractmethod
-    def view(self, shard: Shard, view: str) -> dict[str, str]: ...
+    def view(self, partition_id: PartitionId, view: str) -> dict[str, str]: ...
 
     @abstractmethod
-    def top(self, shard: Shard, view: str, limit: int, at_most: float = math.inf) -> list[tuple[float, str]]:
+    def top(
+        self, partition_id: PartitionId, view: str, limit: int, at_most: float = math.inf
+    ) -> list[tuple[float, str]]:
         """Ranks and values from the rank `at_most` down: highest rank first, and then highest key."""
 
     # Tables that belong to no partition: models, heartbeats and the like.

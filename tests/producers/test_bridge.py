@@ -10,16 +10,16 @@ import time
 import pytest
 
 from ebbwatch.consumers.rejects import read_rejects
-from ebbwatch.engine.orders import OrdersProcessor
 from ebbwatch.engine.stored import read_partitions
 from ebbwatch.errors import UnavailableError
-from ebbwatch.offline.customers.stored import export
 from ebbwatch.producers.bridge.loop import Bridge
-from ebbwatch.producers.bridge.messages import Change
-from ebbwatch.producers.bridge.order_book import WAITING, OrderBook, forget_customer
 from ebbwatch.producers.client import Client
 from ebbwatch.producers.publisher import KafkaPublisher
+from ebbwatch.producers.translators.base import OrderChange
+from ebbwatch.producers.translators.order_book import WAITING, OrderBook, forget_customer
 from ebbwatch.state import open_store
+from ebbwatch.streams.orders.processor import OrdersProcessor
+from ebbwatch.streams.orders.queries import export
 
 NOON = "2024-03-18T12:00:00Z"
 ORDER = {"id": 1, "customer": {"id": 7}, "total_price": "45.00", "currency": "USD", "created_at": NOON}
@@ -93,12 +93,14 @@ def test_a_guests_order_counts_once_though_its_first_copy_was_refused_or_its_tim
     with Bridge(live_settings, "json", fill(live_settings, "app", messages, partitions=1)) as bridge:
         bridge.run(drain=True)
     drain(live_settings, "orders")
-    assert (bridge.counts["rejected"], takings(live_settings)) == (2, 6_000 * 500)
+    assert (bridge.counts["rejected"], daily_revenue(live_settings)) == (2, 6_000 * 500)
 
 
-def takings(settings):
+def daily_revenue(settings):
     with open_store(settings) as store:
-        return sum(each.processor.books.takings()["revenue"].sum() for each in read_partitions(store, OrdersProcessor))
+        return sum(
+            each.processor.books.daily_revenue()["revenue"].sum() for each in read_partitions(store, OrdersProcessor)
+        )
 
 
 KILLED_IN_THIRD_BATCH = """
@@ -137,7 +139,7 @@ def test_a_killed_bridge_loses_nothing_and_counts_nothing_twice(live_settings, e
         assert not store.items(WAITING)
     expected = {f"c{n}": (60, 60 * (7 if n % 10 == 1 else 10)) for n in range(50) if n % 10}
     assert {name: (orders, spend) for name, orders, spend in customers[:, :3].rows()} == expected
-    assert takings(live_settings) == 100 * (count * 10 - count // 10 * 3)
+    assert daily_revenue(live_settings) == 100 * (count * 10 - count // 10 * 3)
 
 
 def test_the_first_releases_book_and_waiting_messages_are_taken_up(live_settings, messages_in):
@@ -190,9 +192,9 @@ def test_erasing_a_customer_reaches_the_bridges_book(embedded_settings, drain, c
     drain(embedded_settings, "orders")
     with open_store(embedded_settings) as store:
         book = OrderBook(store)
-        assert book.took(Change("purchase", sale))
+        assert book.took(OrderChange("purchase", sale))
         store.put_across(book.take_unsaved()[0])
         cli("customers", "erase", "ann", settings=embedded_settings)
-        book.expect([refund := Change("refund", {"order_id": 1, "refund_id": 1})])
+        book.expect([refund := OrderChange("refund", {"order_id": 1, "refund_id": 1})])
         book.fetch()
         assert book.events(refund) is None

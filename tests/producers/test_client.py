@@ -8,8 +8,8 @@ import pytest
 
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.texts import Texts
+from ebbwatch.log.cluster import ensure_topic
 from ebbwatch.producers.client import Client, DeliveryError, InvalidEventError
-from ebbwatch.producers.kafka import ensure_topic
 
 NOON = datetime(2024, 3, 18, 12, tzinfo=UTC)
 

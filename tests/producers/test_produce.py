@@ -9,6 +9,9 @@ import numpy as np
 import polars as pl
 import pytest
 
+from ebbwatch.demo import feeds
+from ebbwatch.demo.roads import simulate_roads
+from ebbwatch.demo.shop import simulate_shop
 from ebbwatch.engine.processor import Setup
 from ebbwatch.engine.processors import processor_for
 from ebbwatch.engine.replay import replay
@@ -16,20 +19,18 @@ from ebbwatch.engine.stored import read_partitions
 from ebbwatch.events.columns import Orders, Readings
 from ebbwatch.events.files import ReadOptions
 from ebbwatch.events.times import DAY, HOUR, SECOND, to_ms
-from ebbwatch.producers import frames, simulated_feeds
+from ebbwatch.log.local import LocalLog
+from ebbwatch.producers import frames
 from ebbwatch.producers.frames import Pace
 from ebbwatch.producers.produce import produce
-from ebbwatch.producers.simulated_roads import simulate_roads
-from ebbwatch.producers.simulated_shop import simulate_shop
 from ebbwatch.state import open_store
-from ebbwatch.state.inbox import Inbox
 
 START = to_ms("2024-03-04")
 
 
 def inbox_of(settings, stream):
     with open_store(settings) as store:
-        runs = [run for number in range(settings.partitions) for run in Inbox(store, stream).read(number, 0)]
+        runs = [run for number in range(settings.partitions) for run in LocalLog(store, stream).read(number, 0)]
     return [json.loads(message) for run in runs for message in run.messages]
 
 
@@ -103,10 +104,10 @@ def test_speed_scales_time(monkeypatch):
 
 @pytest.mark.parametrize("stream", ["traffic", "orders"])
 def test_a_simulated_feed_carries_on_and_repeats_itself_when_restarted(stream, monkeypatch):
-    monkeypatch.setattr(simulated_feeds, "ROAD_HISTORY_DAYS", 1)
-    past, future = simulated_feeds.simulated_feed(stream, START + HOUR)
+    monkeypatch.setattr(feeds, "ROAD_HISTORY_DAYS", 1)
+    past, future = feeds.simulated_feed(stream, START + HOUR)
     whole = pl.concat([past, *islice(future, 3)])
-    later, _ = simulated_feeds.simulated_feed(stream, START + DAY + HOUR)
+    later, _ = feeds.simulated_feed(stream, START + DAY + HOUR)
     assert whole["timestamp"].is_sorted()
     assert whole.filter(pl.col("timestamp").is_between(later["timestamp"][0], later["timestamp"][-1])).equals(later)
     assert past["timestamp"].dt.epoch("ms")[-1] < START + HOUR

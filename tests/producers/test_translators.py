@@ -6,19 +6,19 @@ import json
 import polars as pl
 import pytest
 
-from ebbwatch.engine.orders import OrdersProcessor
 from ebbwatch.engine.partition import Partition
 from ebbwatch.engine.processor import Setup
 from ebbwatch.events.decoding import ORDERS
 from ebbwatch.events.files import read_orders
-from ebbwatch.producers.bridge import order_book
-from ebbwatch.producers.bridge.debezium import Debezium
-from ebbwatch.producers.bridge.mapped import Mapped
-from ebbwatch.producers.bridge.messages import UntranslatableError
-from ebbwatch.producers.bridge.order_book import OrderBook, forget_customer, forget_old_orders
-from ebbwatch.producers.bridge.segment import Segment
-from ebbwatch.producers.bridge.shopify import Shopify
+from ebbwatch.producers.translators import order_book
+from ebbwatch.producers.translators.base import UntranslatableError
+from ebbwatch.producers.translators.debezium import Debezium
+from ebbwatch.producers.translators.mapped import Mapped
+from ebbwatch.producers.translators.order_book import OrderBook, forget_customer, forget_old_orders
+from ebbwatch.producers.translators.segment import Segment
+from ebbwatch.producers.translators.shopify import Shopify
 from ebbwatch.state import open_store
+from ebbwatch.streams.orders.processor import OrdersProcessor
 
 NOON = "2024-03-18T12:00:00Z"
 NOON_MS = 1_710_763_200_000

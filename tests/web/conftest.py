@@ -3,9 +3,9 @@ import uuid
 import polars as pl
 import pytest
 
+from ebbwatch.demo.records import simulate_records
+from ebbwatch.demo.shop import simulate_shop
 from ebbwatch.events.times import to_ms
-from ebbwatch.producers.simulated_records import simulate_records
-from ebbwatch.producers.simulated_shop import simulate_shop
 from ebbwatch.settings import Settings
 from tests.web import support
 

@@ -9,9 +9,9 @@ import msgspec
 import polars as pl
 
 from ebbwatch.consumers.worker import Worker
+from ebbwatch.demo.roads import simulate_roads
 from ebbwatch.events.sensors import SensorMap
 from ebbwatch.events.times import to_ms
-from ebbwatch.producers.simulated_roads import simulate_roads
 from ebbwatch.web.backend.workers import EmbeddedWorkers
 from ebbwatch.web.server import serving, setups_of
 from tests.support import until

@@ -13,9 +13,9 @@ from types import SimpleNamespace
 import pytest
 
 from devtools.servers import Redis
+from ebbwatch.demo import live
 from ebbwatch.errors import EbbwatchError, UnavailableError
-from ebbwatch.offline.demo import live
-from ebbwatch.producers.publisher import InboxPublisher
+from ebbwatch.producers.publisher import LocalPublisher
 from ebbwatch.web.access import Access, Right
 from ebbwatch.web.backend import status as stream_status
 from ebbwatch.web.backend.intake import Intake
@@ -72,7 +72,7 @@ def test_requests_that_share_a_write_each_get_their_own_receipt(unlocked, monkey
 
     good, backend = json.dumps(ORDER | {"customer_id": "shared"}).encode(), unlocked.backend
     with closing(Intake(backend.settings, backend.streams, "orders")) as intake:
-        monkeypatch.setattr(InboxPublisher, "flush", held)
+        monkeypatch.setattr(LocalPublisher, "flush", held)
         intake.send([good])
         writing.wait()
         sent = [intake.send(messages) for messages in ([good, b"1"], [], [b"2", good, b"3"], [good])]
@@ -93,7 +93,7 @@ def test_a_write_that_fails_does_not_claim_that_nothing_arrived(unlocked, monkey
         raise UnavailableError("Kafka is away.")
 
     with monkeypatch.context() as patch:
-        patch.setattr(InboxPublisher, "flush", failing)
+        patch.setattr(LocalPublisher, "flush", failing)
         response = unlocked.post("/v1/events/orders", json=ORDER)
     assert (response.status_code, "may have arrived" in response.text) == (503, True)
     assert unlocked.post("/v1/events/orders", json=ORDER).status_code == 200

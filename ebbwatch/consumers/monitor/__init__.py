@@ -7,15 +7,15 @@ from typing import Any
 import msgspec
 from msgspec import field
 
+from ebbwatch.consumers.health import FRESH_SECONDS, Sample
 from ebbwatch.consumers.monitor.drift import Drift
 from ebbwatch.consumers.monitor.episodes import Episodes, Findings
-from ebbwatch.consumers.monitor.outages import Outages
 from ebbwatch.consumers.monitor.quiet import Quiet
-from ebbwatch.consumers.pulse import FRESH_SECONDS, Beat
 from ebbwatch.engine.engine import Engine
-from ebbwatch.engine.owned import OwnedPartition
+from ebbwatch.engine.task import Task
 from ebbwatch.events.alerts import Alert
 from ebbwatch.settings import Settings
+from ebbwatch.streams.traffic.outages import Outages
 
 LEASE = 0
 RECOVERY_SECONDS = 30  # after a server was away, producers get this long to come back too
@@ -37,25 +37,25 @@ class Monitor:
         self.drift: dict[str, float] = {}  # the index of each signal
         self._silence_s, self._engine, self._stream = settings.silence_s, engine, engine.kind.stream.name
         self._outages = Outages(engine.store)
-        self._last_beat_at, self._recovered_at = math.inf, -math.inf
-        self._result: tuple[OwnedPartition[Any], dict[str, Any], list[Alert]] | None = None
+        self._last_sample_at, self._recovered_at = math.inf, -math.inf
+        self._result: tuple[Task[Any], dict[str, Any], list[Alert]] | None = None
 
-    def observe(self, beat: Beat) -> None:
-        if beat.at - self._last_beat_at > FRESH_SECONDS:
-            self._recovered_at = beat.at + RECOVERY_SECONDS
-        self._last_beat_at = beat.at
+    def observe(self, sample: Sample) -> None:
+        if sample.at - self._last_sample_at > FRESH_SECONDS:
+            self._recovered_at = sample.at + RECOVERY_SECONDS
+        self._last_sample_at = sample.at
         holder = self._engine.owned.get(LEASE)
         if not self.watching or holder is None or self._result:
             return
-        notes, now_s = msgspec.convert(holder.head.monitor, Notes, str_keys=True), time.time()
+        notes, now_s = msgspec.convert(holder.metadata.monitor, Notes, str_keys=True), time.time()
         findings: Findings = {}
         if self._stream == "traffic":  # sensors know their own intervals, so nothing needs learning
-            findings |= self._outages.look(beat, notes.episodes)
+            findings |= self._outages.look(sample, notes.episodes)
         if self._silence_s or self._stream != "traffic":
-            findings |= notes.quiet.look(self._stream, beat, now_s, self._silence_s, notes.episodes)
-        if beat.at < self._recovered_at:
+            findings |= notes.quiet.look(self._stream, sample, now_s, self._silence_s, notes.episodes)
+        if sample.at < self._recovered_at:
             findings = {key: finding for key, finding in findings.items() if key in notes.episodes}
-        findings |= notes.drift.look(self._stream, beat.heads)
+        findings |= notes.drift.look(self._stream, sample.all_metadata)
         self.drift = notes.drift.indexes
         alerts = notes.episodes.follow(findings, int(now_s * 1000))
         self._result = holder, msgspec.json.decode(msgspec.json.encode(notes)), alerts
@@ -63,7 +63,7 @@ class Monitor:
     def report(self) -> None:
         if self._result:
             holder, notes, alerts = self._result
-            if holder is self._engine.owned.get(LEASE) and notes != holder.head.monitor:
-                holder.head.monitor = notes
+            if holder is self._engine.owned.get(LEASE) and notes != holder.metadata.monitor:
+                holder.metadata.monitor = notes
                 holder.announce(alerts)
             self._result = None

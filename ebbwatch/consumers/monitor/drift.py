@@ -9,7 +9,7 @@ from ebbwatch.consumers.monitor.episodes import MODEL_DRIFT, Finding, Findings
 from ebbwatch.engine.timeline import stream_time
 from ebbwatch.events.decoding import STREAMS
 from ebbwatch.events.times import HOUR, NO_TIME
-from ebbwatch.state.head import Head
+from ebbwatch.state.metadata import Metadata
 from ebbwatch.state.queries import total_gauges
 
 PREFIX = "histogram_"  # of the processors' gauges that count the present population by bin
@@ -56,23 +56,23 @@ class Drift(msgspec.Struct):
     def indexes(self) -> dict[str, float]:
         return {name: signal.index for name, signal in self.signals.items()}
 
-    def look(self, stream: str, heads: list[Head]) -> Findings:
-        models = {head.model for head in heads}
+    def look(self, stream: str, all_metadata: list[Metadata]) -> Findings:
+        models = {metadata.model for metadata in all_metadata}
         if len(models) == 1:  # and not in the middle of a change
             if (model := models.pop()) != self.model:
                 self.model, self.drifted = model, False
                 self.signals, self.totals, self.first, self.latest = {}, {}, [], []
-            newest_ms = stream_time(heads, STREAMS[stream].timing).newest_event
+            newest_ms = stream_time(all_metadata, STREAMS[stream].timing).newest_event
             if model and newest_ms > NO_TIME and abs(newest_ms - self.sampled_ms) >= HOUR:  # time can be rewound
-                self._sample(heads, newest_ms)
+                self._sample(all_metadata, newest_ms)
         if not self.drifted:
             return {}
         name, index = max(self.indexes.items(), key=lambda item: item[1])
         summary = f"The spread of {name} has moved since the {stream} model went live. Train it again on recent data."
         return {(MODEL_DRIFT, stream): Finding("warning", index, summary, {"drift_index": self.indexes}, self.model)}
 
-    def _sample(self, heads: list[Head], newest_ms: int) -> None:
-        for gauge, bins in total_gauges(heads).items():
+    def _sample(self, all_metadata: list[Metadata], newest_ms: int) -> None:
+        for gauge, bins in total_gauges(all_metadata).items():
             name, counts = gauge.removeprefix(PREFIX), list(bins.values())
             if gauge.startswith(RUNNING_TOTALS):
                 totals, counts = counts, np.subtract(counts, self.totals.setdefault(name, counts)).tolist()

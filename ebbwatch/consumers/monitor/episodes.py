@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ebbwatch.events.alerts import Alert, Severity, Status
+from ebbwatch.events.alerts import Alert, AlertStatus, Severity
 
 
 class Finding(NamedTuple):
@@ -41,7 +41,7 @@ class Episodes(msgspec.Struct):
 
     def follow(self, findings: Findings, now_ms: int) -> list[Alert]:
         before = {(each.kind, each.entity): each for each in self.open}
-        changes: list[tuple[Status, _Open, Finding]] = [
+        changes: list[tuple[AlertStatus, _Open, Finding]] = [
             ("resolved", was, Finding(was.severity, 0, _ENDINGS[was.kind].format(was.entity), {}))
             for key, was in before.items()
             if key not in findings

@@ -2,8 +2,8 @@
 
 import msgspec
 
+from ebbwatch.consumers.health import Sample
 from ebbwatch.consumers.monitor.episodes import FEED_SILENT, Episodes, Finding, Findings
-from ebbwatch.consumers.pulse import Beat
 
 DAY_SECONDS = 86_400
 LEAST_SECONDS = 15 * 60
@@ -18,19 +18,24 @@ class Quiet(msgspec.Struct):
     heard_s: float = 0
     gaps: dict[int, tuple[int, bool]] = {}  # by day: the longest in seconds, and whether it raised an alert
 
-    def look(self, stream: str, beat: Beat, now_s: float, limit_s: float | None, episodes: Episodes) -> Findings:
+    def look(self, stream: str, sample: Sample, now_s: float, limit_s: float | None, episodes: Episodes) -> Findings:
         key = FEED_SILENT, stream
-        self._listen(beat, now_s, alerted=key in episodes)
+        self._listen(sample, now_s, alerted=key in episodes)
         quiet_s, limit_s = now_s - self.heard_s, limit_s or self._learned_limit_s()
         # Lag is not silence: what waits unread may be the very events that seem to be missing.
-        if not self.heard_s or quiet_s <= limit_s or (any(beat.lags) and key not in episodes):
+        if not self.heard_s or quiet_s <= limit_s or (any(sample.lags) and key not in episodes):
             return {}
         span = f"{quiet_s / 60:.0f} minutes" if quiet_s >= 120 else f"{quiet_s:.0f} seconds"
         summary = f"No usable event has come on the {stream} stream for {span}."
         return {key: Finding("critical", quiet_s / limit_s, summary, {"quiet_s": round(quiet_s), "limit_s": limit_s})}
 
-    def _listen(self, beat: Beat, now_s: float, alerted: bool) -> None:
-        events = sum(count for head in beat.heads for outcome, count in head.counts.items() if outcome != "rejected")
+    def _listen(self, sample: Sample, now_s: float, alerted: bool) -> None:
+        events = sum(
+            count
+            for metadata in sample.all_metadata
+            for outcome, count in metadata.counts.items()
+            if outcome != "rejected"
+        )
         if events != self.events:
             if self.heard_s:
                 today, gap = int(now_s // DAY_SECONDS), (round(now_s - self.heard_s), alerted)

@@ -4,14 +4,19 @@
 each kind of file says what those fields mean. `values` reads cells, and `scans` spares it work on long columns.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from ebbwatch.events.files.loaded import Loaded, Reject
 from ebbwatch.events.files.options import ReadOptions
-from ebbwatch.events.files.orders import read_orders
-from ebbwatch.events.files.readings import read_readings
-from ebbwatch.events.files.roads import read_incidents, read_sensors
 from ebbwatch.events.files.sources import Source
 from ebbwatch.events.files.tables import read_table
 from ebbwatch.events.files.writing import write_frame
+
+if TYPE_CHECKING:
+    from ebbwatch.streams.orders.files import read_orders
+    from ebbwatch.streams.traffic.files import read_readings
+    from ebbwatch.streams.traffic.road_files import read_incidents, read_sensors
 
 __all__ = [
     "Loaded",
@@ -25,3 +30,17 @@ __all__ = [
     "read_table",
     "write_frame",
 ]
+
+_HOMES = {
+    "read_orders": "orders.files",
+    "read_readings": "traffic.files",
+    "read_incidents": "traffic.road_files",
+    "read_sensors": "traffic.road_files",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Each stream reads its own files, and users find all the readers here."""
+    if name in _HOMES:
+        return getattr(import_module(f"ebbwatch.streams.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

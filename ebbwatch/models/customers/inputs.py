@@ -13,7 +13,7 @@ from ebbwatch.models.customers.season import Season
 SUREST = 1e-5  # no probability is nearer than this to 0 or 1
 
 
-class Outlook:
+class Features:
     """Customers who have bought, each at their own instant."""
 
     def __init__(self, profiles: Rows, unit: int, btyd: Btyd, season: Season) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ebbwatch.compiled import Floats
-from ebbwatch.models.customers.inputs import Outlook, log_odds
+from ebbwatch.models.customers.inputs import Features, log_odds
 from ebbwatch.models.predictors import Predictor
 
 BTYD, LINEAR, BOOSTED, BLEND = "btyd", "linear", "boosted", "blend"
@@ -25,7 +25,7 @@ class Learners:
     scaling: Floats  # rows of each feature's least and greatest value in training, its mean and its spread
     spend_trust: float = 1.0  # how much of the blend's correction to spend is made
 
-    def inputs(self, outlook: Outlook) -> Floats:
+    def inputs(self, outlook: Features) -> Floats:
         """Standardised, and held within what training saw, so that no history can drive a linear model far."""
         least, greatest, mean, spread = self.scaling
         values = outlook.matrix(self.features).clip(least, greatest)
@@ -33,7 +33,7 @@ class Learners:
         values /= spread
         return np.ascontiguousarray(values, np.float32)
 
-    def log_odds_of_buying(self, candidate: str, outlook: Outlook, inputs: Floats, days: int) -> Floats:
+    def log_odds_of_buying(self, candidate: str, outlook: Features, inputs: Floats, days: int) -> Floats:
         if candidate == BTYD:
             return outlook.log_odds_of_buying(days)
         if candidate == BLEND:

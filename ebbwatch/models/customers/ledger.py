@@ -23,18 +23,18 @@ _STAMP_MASK = (1 << _STAMP_BITS) - 1
 ACCOUNT = np.dtype([("newest", "<i4"), ("finger", "<i4"), ("entries", "<i4")])
 BLANK_ACCOUNT = {"newest": NONE, "finger": NONE}
 
-FOLDED = np.dtype(
+COMPACTED = np.dtype(
     [(name, "<i4") for name in ("orders", "purchase_days", "refunds")]
     + [(name, "<i8") for name in ("spend", "refunded", "first_purchase", "last_purchase", "through")]
     + [("too_early", "?")]  # a wrong date folded recent orders; history that is loaded takes their place
 )
-BLANK_FOLDED = {"first_purchase": NO_TIME, "last_purchase": NO_TIME, "through": NO_TIME}
+BLANK_COMPACTED = {"first_purchase": NO_TIME, "last_purchase": NO_TIME, "through": NO_TIME}
 
 POOL = np.dtype([("used", "<i4"), ("free", "<i4")])  # entries ever used, and the first of those to use again
 
 # One day's takings, guests included. `purchases` counts only customers'.
-TAKINGS = np.dtype([("day", "<i4"), ("purchases", "<i4"), ("revenue", "<i8")])
-TAKINGS_DAYS = 1_120
+DAILY_REVENUE = np.dtype([("day", "<i4"), ("purchases", "<i4"), ("revenue", "<i8")])
+REVENUE_DAYS = 1_120
 
 # What `book` did.
 ADDED, CHANGED, REPEATED, TOO_OLD = range(4)
@@ -47,10 +47,10 @@ class Ledger(NamedTuple):
     accounts_dirty: Bools
     entries: Rows
     entries_dirty: Bools
-    folded: Rows
-    folded_dirty: Bools
-    takings: Rows
-    takings_dirty: Bools
+    compacted: Rows
+    compacted_dirty: Bools
+    daily_revenue: Rows
+    daily_revenue_dirty: Bools
     pool: Rows
     lookup: Ints  # not saved: a hash table of long lists' entries; its last number is the room that is left
     midnights: Ints
@@ -91,12 +91,12 @@ def book_all(ledger: Ledger, postings: Postings, results: Bytes, start: int) -> 
 
 
 @subkernel
-def book(ledger: Ledger, postings: Postings, row: int, clock: int) -> int:
+def book(ledger: Ledger, postings: Postings, row: int, watermark: int) -> int:
     """Enter one customer's order. Of several versions the same one wins, whichever arrives first."""
     customer, time, amount = postings.customer[row], postings.time[row], postings.amount[row]
-    totals = ledger.folded[customer]
-    is_folded = time <= totals["through"]  # anything newer is either still in the ledger or new
-    if is_folded and not (totals["too_early"] and postings.history[row]):
+    totals = ledger.compacted[customer]
+    is_compacted = time <= totals["through"]  # anything newer is either still in the ledger or new
+    if is_compacted and not (totals["too_early"] and postings.history[row]):
         return TOO_OLD
     identity = postings.identity[row]
     stamp = max(postings.updated[row], 0) << _STAMP_BITS | identity >> 32
@@ -111,10 +111,10 @@ def book(ledger: Ledger, postings: Postings, row: int, clock: int) -> int:
         if account["entries"] > SHORT_LIST:
             first = account["entries"] == SHORT_LIST + 1
             _index(ledger, np.int64(account["newest"]) if first else at, SHORT_LIST + 1 if first else 1)
-        if is_folded:
-            _unfold(ledger, customer, amount)
+        if is_compacted:
+            _uncompact(ledger, customer, amount)
         else:
-            take(ledger, time, amount, np.int64(amount > 0), clock)
+            take(ledger, time, amount, np.int64(amount > 0), watermark)
         return ADDED
 
     entry = ledger.entries[at]
@@ -129,45 +129,45 @@ def book(ledger: Ledger, postings: Postings, row: int, clock: int) -> int:
         _link(ledger, customer, at)
     elif amount == old_amount:
         return REPEATED
-    take(ledger, old_time, -old_amount, -np.int64(old_amount > 0), clock)
-    take(ledger, time, amount, np.int64(amount > 0), clock)
+    take(ledger, old_time, -old_amount, -np.int64(old_amount > 0), watermark)
+    take(ledger, time, amount, np.int64(amount > 0), watermark)
     return CHANGED
 
 
 @subkernel
-def take(ledger: Ledger, time: int, amount: int, purchases: Any, clock: int) -> None:
+def take(ledger: Ledger, time: int, amount: int, purchases: Any, watermark: int) -> None:
     """Add to a day's takings. Days share a ring of rows, each kept by the day that is nearest to the clock."""
     day = local_day(ledger.midnights, time)
-    today = day if clock == NO_TIME else clock // DAY
-    takings = ledger.takings[day % TAKINGS_DAYS]
-    if takings["day"] != day and abs(day - today) < abs(takings["day"] - today):
-        takings["day"], takings["purchases"], takings["revenue"] = day, 0, 0
-    if takings["day"] == day:
-        takings["purchases"] += purchases
-        takings["revenue"] += amount
-        ledger.takings_dirty[day % TAKINGS_DAYS] = True
+    today = day if watermark == NO_TIME else watermark // DAY
+    daily_revenue = ledger.daily_revenue[day % REVENUE_DAYS]
+    if daily_revenue["day"] != day and abs(day - today) < abs(daily_revenue["day"] - today):
+        daily_revenue["day"], daily_revenue["purchases"], daily_revenue["revenue"] = day, 0, 0
+    if daily_revenue["day"] == day:
+        daily_revenue["purchases"] += purchases
+        daily_revenue["revenue"] += amount
+        ledger.daily_revenue_dirty[day % REVENUE_DAYS] = True
 
 
 @subkernel
-def fold(ledger: Ledger, customer: int, before: int) -> int:
+def compact(ledger: Ledger, customer: int, before: int) -> int:
     """Move a customer's entries before a time into their totals. Returns the time of the oldest that stays."""
-    account, totals = ledger.accounts[customer], ledger.folded[customer]
+    account, totals = ledger.accounts[customer], ledger.compacted[customer]
     kept, at = NONE, np.int64(account["newest"])
     while at != NONE and ledger.entries[at]["time"] >= before:
         kept, at = at, ledger.entries[at]["older"]  # type: ignore[assignment]
     if at != NONE:
         _set_older(ledger, customer, kept, np.int64(NONE))
         account["finger"] = NONE
-        ledger.accounts_dirty[customer] = ledger.folded_dirty[customer] = True
+        ledger.accounts_dirty[customer] = ledger.compacted_dirty[customer] = True
         totals["too_early"] &= totals["through"] >= before  # or by now they would have been folded anyway
-    folded_day, newer_day = local_day(ledger.midnights, totals["last_purchase"]), NONE
+    compacted_day, newer_day = local_day(ledger.midnights, totals["last_purchase"]), NONE
     while at != NONE:
         entry = ledger.entries[at]
         time, amount = entry["time"], entry["amount"]
         totals["through"] = max(totals["through"], time)
         if amount > 0:
             day = local_day(ledger.midnights, time)
-            totals["purchase_days"] += day != newer_day and day != folded_day
+            totals["purchase_days"] += day != newer_day and day != compacted_day
             totals["first_purchase"] = min(totals["first_purchase"], time) if totals["orders"] else time
             totals["last_purchase"] = max(totals["last_purchase"], time)
             totals["orders"] += 1
@@ -186,9 +186,9 @@ def fold(ledger: Ledger, customer: int, before: int) -> int:
 
 
 @subkernel
-def _unfold(ledger: Ledger, customer: int, amount: int) -> None:
+def _uncompact(ledger: Ledger, customer: int, amount: int) -> None:
     """Take an order out of its customer's totals, as it is in the ledger again."""
-    totals, ledger.folded_dirty[customer] = ledger.folded[customer], True
+    totals, ledger.compacted_dirty[customer] = ledger.compacted[customer], True
     if amount > 0 and totals["orders"]:
         totals["orders"] -= 1
         totals["spend"] = totals["spend"] - amount if totals["orders"] else 0

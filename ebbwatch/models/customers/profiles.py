@@ -56,21 +56,21 @@ def profiles_at(ledger: Ledger, customers: Ints, as_of: Ints | int) -> Rows:
     return profiles
 
 
-def instants(ledger: Ledger, customers: Ints, clock: int) -> Ints:
+def instants(ledger: Ledger, customers: Ints, watermark: int) -> Ints:
     """When to score each customer: at the clock, or just after an order of theirs that is within a day ahead of it.
 
     An order that is further ahead counts once the stream has reached it.
     """
-    return _instants(ledger, customers, clock, np.empty(len(customers), np.int64))
+    return _instants(ledger, customers, watermark, np.empty(len(customers), np.int64))
 
 
 @inplace_kernel
-def _instants(ledger: Ledger, customers: Ints, clock: int, out: Ints) -> Ints:
+def _instants(ledger: Ledger, customers: Ints, watermark: int, out: Ints) -> Ints:
     for item in range(len(customers)):
         at = ledger.accounts[customers[item]]["newest"]
-        while at != NONE and clock != NO_TIME and ledger.entries[at]["time"] > clock + DAY:
+        while at != NONE and watermark != NO_TIME and ledger.entries[at]["time"] > watermark + DAY:
             at = ledger.entries[at]["older"]
-        out[item] = clock if at == NONE else max(clock, ledger.entries[at]["time"] + 1)
+        out[item] = watermark if at == NONE else max(watermark, ledger.entries[at]["time"] + 1)
     return out
 
 
@@ -83,7 +83,7 @@ def _describe_all(ledger: Ledger, customers: Ints, profiles: Rows) -> None:
 @subkernel
 def describe(ledger: Ledger, customer: int, profiles: Rows, item: int) -> None:
     """Fill in a profile that is blank but for `as_of`."""
-    profile, totals = profiles[item], ledger.folded[customer]
+    profile, totals = profiles[item], ledger.compacted[customer]
     as_of = profile["as_of"]
     first, last, newer_day, newer_month = NO_TIME, NO_TIME, NONE, NONE
     at = ledger.accounts[customer]["newest"]

@@ -11,7 +11,7 @@ from ebbwatch.compiled import Floats, Ints, Rows
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.models.customers import segments
 from ebbwatch.models.customers.btyd import Btyd
-from ebbwatch.models.customers.inputs import Outlook, chance
+from ebbwatch.models.customers.inputs import Features, chance
 from ebbwatch.models.customers.learners import Learners
 from ebbwatch.models.customers.money import Money
 from ebbwatch.models.customers.reasons import NO_PURCHASE, reasons
@@ -82,16 +82,16 @@ class Scorer:
                 f"Give --currency {self.money.currency} and a --rate for each other currency, or train a new model."
             )
 
-    def outlook(self, profiles: Rows, money: Money) -> tuple[Outlook, Floats]:
+    def outlook(self, profiles: Rows, money: Money) -> tuple[Features, Floats]:
         """Customers who have bought, and their inputs."""
-        outlook = Outlook(profiles, money.unit, self.parameters.btyd, self.season)
+        outlook = Features(profiles, money.unit, self.parameters.btyd, self.season)
         return outlook, self.learners.inputs(outlook)
 
-    def churn(self, outlook: Outlook, inputs: Floats) -> Floats:
+    def churn(self, outlook: Features, inputs: Floats) -> Floats:
         model, days = self.parameters.churn_model, self.parameters.churn_days
         return chance(-self.learners.log_odds_of_buying(model, outlook, inputs, days))
 
-    def spend(self, outlook: Outlook, inputs: Floats) -> Floats:
+    def spend(self, outlook: Features, inputs: Floats) -> Floats:
         """Expected net spend over the horizon, not discounted."""
         return self.learners.spend(self.parameters.clv_model, inputs, outlook.spend(self.parameters.clv_days))
 
@@ -138,7 +138,7 @@ class Scorer:
             *(amount.round(money.digits) for amount in (clv, clv * low, clv * high, clv * churn)),
         )
 
-    def _soon(self, outlook: Outlook, inputs: Floats, churn: Floats) -> Floats:
+    def _soon(self, outlook: Features, inputs: Floats, churn: Floats) -> Floats:
         forest = self.learners.predictors.get(SOON)
         soon = forest.predict(inputs)[:, 1] if forest else chance(outlook.log_odds_of_buying(SOON_DAYS))
         # Two models must not contradict each other: a purchase this week is also one this month.
@@ -150,6 +150,6 @@ class Scorer:
         return float(-np.expm1(-decay) / decay) if decay else 1.0
 
 
-def interval_position(spend: Floats, outlook: Outlook) -> Floats:
+def interval_position(spend: Floats, outlook: Features) -> Floats:
     """How uncertain spend is depends on how many purchases it stands for, and not on their price."""
     return np.log(np.maximum(spend, 1e-9) / np.maximum(outlook.day_value, 1e-9))

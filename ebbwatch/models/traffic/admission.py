@@ -29,7 +29,7 @@ class Arrivals(NamedTuple):
     rows: Ints
     times: Ints
     values: Floats
-    clock: Ints
+    watermark: Ints
     outcomes: Bytes
 
 
@@ -41,7 +41,7 @@ def admit(stage: Stage, lines_dirty: Bools, held: Held, arrivals: Arrivals, star
     """
     feed = stage.feed[0]
     for event in range(start, len(arrivals.rows)):
-        now, row, changed = arrivals.clock[event], arrivals.rows[event], NONE
+        now, row, changed = arrivals.watermark[event], arrivals.rows[event], NONE
         if now >= feed["next_check"]:
             health.find_silences(stage, now)
         written, ready = stage.written[0], NONE

@@ -6,7 +6,7 @@ import numpy as np
 
 from ebbwatch.compiled import Bools, Ints, Rows, kernel, subkernel
 from ebbwatch.events.times import DAY, HOUR, MINUTE
-from ebbwatch.models.traffic import usual
+from ebbwatch.models.traffic import seasonal
 from ebbwatch.models.traffic.calendar import WEEK
 from ebbwatch.models.traffic.pages import claim_row, find_row
 from ebbwatch.models.traffic.reports import DENSITY, FLOW, OCCUPANCY, WIDTH, Status, wide
@@ -80,10 +80,10 @@ def compare(
                 channels[at] = known_channels[given]
             channel, channels_dirty[at] = channels[at], True
             weekday_mean = np.float64(weekday["mean"][measure]) if half_hour < WORKING_WEEK else 0.0
-            usual.weigh(seen, report, channel, measure, cell, next_cell, abs(lean), weekday_mean)
+            seasonal.score(seen, report, channel, measure, cell, next_cell, abs(lean), weekday_mean)
             if positions[row] >= WEEK:
-                usual.allow_for_holiday(seen, report, channel, measure, other_day)
-            usual.allow_for_first_days(seen, measure, comparisons[FLOW]["relieved"])
+                seasonal.allow_for_holiday(seen, report, channel, measure, other_day)
+            seasonal.allow_for_first_days(seen, measure, comparisons[FLOW]["relieved"])
             if measure == FLOW and _is_empty(report, seen, channel):
                 report["status"], channel["time"] = Status.EMPTY.value, time  # so that `recent` holds while it lasts
             if report["status"] != Status.GOOD.value:
@@ -97,18 +97,18 @@ def compare(
                     own = claim_row(directory, directory_dirty, sensor, target)
                     if cells[own]["updates"] < known_cells[first_cell + target]["updates"]:
                         cells[own] = known_cells[first_cell + target]
-                    usual.learn_half_hour(cells[own], channel, measure, is_weekday > 0, span_ms)
+                    seasonal.learn_half_hour(cells[own], channel, measure, is_weekday > 0, span_ms)
                     cells_dirty[own] = True
                 if settled:
                     hours_dirty[at] = True
-                    mean_z, is_mature = channel["sum_z"] / channel["count"], channel["age"] >= usual.TYPICAL_MS
+                    mean_z, is_mature = channel["sum_z"] / channel["count"], channel["age"] >= seasonal.TYPICAL_MS
                     direction = record_hour(hours[at], mean_z, span_ms / HOUR, is_mature)
                     if direction != 0:
                         report["shift"], shifted = direction, measure
                 channel["count"] = channel["sum"] = channel["sum_residuals"] = 0.0
                 channel["sum_squares"] = channel["sum_z"] = 0.0
             channel["slot"] = half_hour
-            usual.absorb(channel, seen, measure, time, interval)
+            seasonal.update(channel, seen, measure, time, interval)
 
         combine(report, comparisons, channels, sensor * WIDTH)
         if report["shift"] != 0:

@@ -16,7 +16,7 @@ from ebbwatch.models.traffic.baseline import SLOTS
 from ebbwatch.models.traffic.features import FEATURES
 from ebbwatch.models.traffic.reports import WIDTH
 from ebbwatch.models.traffic.rule import BUDGET_CURVE, built_in_rule
-from ebbwatch.models.traffic.usual import CELL, CHANNEL
+from ebbwatch.models.traffic.seasonal import CELL, CHANNEL
 
 # For each sensor and day, when the operator sets no budget.
 FALSE_INCIDENTS_PER_DAY = 0.01

@@ -53,7 +53,7 @@ class Stage(NamedTuple):
     places: Rows
     lines: Rows
     reports: Rows
-    report_clock: Ints
+    report_watermarks: Ints
     written: Ints  # one number: how many reports there are
 
 
@@ -125,7 +125,7 @@ def leap_ms(sensor: Any) -> int:
 
 @subkernel
 def start_report(stage: Stage, row: int, time: int, status: int, now: int) -> Any:
-    report, stage.report_clock[stage.written[0]] = stage.reports[stage.written[0]], now
+    report, stage.report_watermarks[stage.written[0]] = stage.reports[stage.written[0]], now
     stage.written[0] += 1
     report["sensor"], report["time"], report["status"] = row, time, status
     report["serial"], report["alone"] = -1, False

@@ -38,7 +38,7 @@ LINK = np.dtype(
 @kernel
 def gather(
     reports: Rows,
-    clock: Ints,
+    watermark: Ints,
     places: Rows,
     roads: Rows,
     roads_dirty: Bools,
@@ -58,7 +58,7 @@ def gather(
             _score_frame(roads[ready], places, latest, stations, stations_dirty, scored, links, features, used)
             roads_dirty[ready], ready = True, NONE
             continue
-        report, now = reports[row], clock[row]
+        report, now = reports[row], watermark[row]
         if now >= next_due:
             ready, next_due = _first_due(roads, now)
             continue

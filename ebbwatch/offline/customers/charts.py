@@ -7,7 +7,7 @@ import plotly.graph_objects as go
 import polars as pl
 
 from ebbwatch.models.customers.segments import SEGMENTS
-from ebbwatch.offline.reports import COLOURS, chart, plain
+from ebbwatch.reports import COLOURS, chart, plain
 
 _GUIDE = {"color": COLOURS["grey"], "dash": "dot", "width": 1}
 _SHARE = {"tickformat": ".0%", "rangemode": "tozero"}

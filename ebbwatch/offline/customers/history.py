@@ -10,7 +10,6 @@ import numpy as np
 import polars as pl
 
 from ebbwatch.compiled import Ints, Rows
-from ebbwatch.engine.orders.books import Books
 from ebbwatch.engine.replay import by_partition
 from ebbwatch.engine.timeline import closing_time
 from ebbwatch.errors import EbbwatchError
@@ -24,6 +23,7 @@ from ebbwatch.models.customers.money import Money
 from ebbwatch.models.customers.profiles import profiles_at
 from ebbwatch.models.site import Site
 from ebbwatch.state.tables import State
+from ebbwatch.streams.orders.books import Books
 
 CLOSED_DAYS = 4  # a long weekend
 

@@ -8,7 +8,7 @@ from ebbwatch.models.customers.money import Money
 from ebbwatch.models.customers.segments import ACTIONS
 from ebbwatch.offline.customers import charts
 from ebbwatch.offline.customers.metrics import metrics_table
-from ebbwatch.offline.reports import Report
+from ebbwatch.reports import Report
 
 if TYPE_CHECKING:  # each imports a slow library that the other report does not need
     from ebbwatch.offline.customers.backtesting import Backtest

@@ -9,8 +9,6 @@ import numpy as np
 import polars as pl
 
 from ebbwatch.compiled import Ints, Rows
-from ebbwatch.engine.orders import OrdersProcessor
-from ebbwatch.engine.orders.books import Books
 from ebbwatch.engine.processor import Setup
 from ebbwatch.engine.replay import replay
 from ebbwatch.events.alerts import Alert
@@ -25,6 +23,8 @@ from ebbwatch.models.customers.segments import ACTIONS, SEGMENTS, silent_days
 from ebbwatch.models.folder import Model
 from ebbwatch.models.site import chosen
 from ebbwatch.offline.customers.history import History, Log
+from ebbwatch.streams.orders.books import Books
+from ebbwatch.streams.orders.processor import OrdersProcessor
 
 log = logging.getLogger(__name__)
 

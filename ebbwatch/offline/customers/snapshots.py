@@ -9,7 +9,7 @@ import numpy as np
 from ebbwatch.compiled import Bools, Floats, Ints
 from ebbwatch.events.times import DAY, NO_TIME
 from ebbwatch.models.customers.btyd import Btyd
-from ebbwatch.models.customers.inputs import Outlook
+from ebbwatch.models.customers.inputs import Features
 from ebbwatch.models.customers.scorer import SOON_DAYS
 from ebbwatch.models.customers.season import Season
 from ebbwatch.offline.customers.history import History
@@ -32,7 +32,7 @@ class Horizons:
 class Snapshots:
     """Nothing here looks past the end that it was made for."""
 
-    outlook: Outlook
+    outlook: Features
     horizons: Horizons
     span_days: float  # of the history
     repeat_customers: int  # in the whole shop, at the end
@@ -62,14 +62,14 @@ class Snapshots:
         customers, as_of = np.concatenate(drawn), np.repeat(dates, list(map(len, drawn)))
         profiles, chances = history.profiles(customers, as_of), np.ones(len(customers))
         if len(customers) > rows:
-            chances = np.sqrt(Outlook(profiles, history.money.unit, *fit).purchase_days(30)) + 0.02
+            chances = np.sqrt(Features(profiles, history.money.unit, *fit).purchase_days(30)) + 0.02
             for _ in range(8):
                 chances = np.minimum(chances * rows / chances.sum(), 1)
             kept = random.random(len(customers)) < chances
             customers, as_of, profiles, chances = customers[kept], as_of[kept], profiles[kept], chances[kept]
         spend_days = np.minimum((end_ms - as_of) // DAY, horizons.clv_days)
         return cls(
-            Outlook(profiles, history.money.unit, *fit),
+            Features(profiles, history.money.unit, *fit),
             horizons,
             (end_ms - history.start_ms) / DAY,
             int((history.between(np.arange(len(history)), NO_TIME, end_ms)[0] > 1).sum()),

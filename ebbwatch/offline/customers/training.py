@@ -11,7 +11,7 @@ import numpy as np
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.files import ReadOptions, Source
 from ebbwatch.events.times import Moment, to_datetime
-from ebbwatch.models.customers.inputs import Outlook
+from ebbwatch.models.customers.inputs import Features
 from ebbwatch.models.customers.learners import BTYD, CANDIDATES, LINEAR
 from ebbwatch.models.customers.scorer import SOON, Parameters, Scorer, interval_position
 from ebbwatch.models.customers.segments import rfm_cuts, rfm_values
@@ -133,7 +133,7 @@ def fit(
     return Model(manifest, arrays | {"scaling": learners.scaling, "season": season.weekly})
 
 
-def _summarise(scorer: Scorer, now: Outlook, inputs: Any, rows: Snapshots | None) -> tuple[Parameters, dict[str, Any]]:
+def _summarise(scorer: Scorer, now: Features, inputs: Any, rows: Snapshots | None) -> tuple[Parameters, dict[str, Any]]:
     """What depends on how today's customers score."""
     unit, churn = scorer.money.unit, scorer.churn(now, inputs)
     values = rfm_values(now.profiles, unit)

@@ -6,11 +6,11 @@ from sklearn.metrics import precision_recall_curve, roc_curve
 
 from ebbwatch.models.tables.scorer import Target
 from ebbwatch.offline.estimators import RESAMPLERS
-from ebbwatch.offline.reports import COLOURS, Report, chart, plain
 from ebbwatch.offline.tables.breakdown import Attribute
 from ebbwatch.offline.tables.compare import Comparison, Result
 from ebbwatch.offline.tables.metrics import judged_classes, reliability
 from ebbwatch.offline.tables.summary import groups_grid, ranking_grid, results_grid
+from ebbwatch.reports import COLOURS, Report, chart, plain
 
 CURVES = 4
 CURVE_POINTS = 200

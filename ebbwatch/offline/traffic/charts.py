@@ -11,8 +11,8 @@ import polars as pl
 
 from ebbwatch.events.alerts import Alert
 from ebbwatch.events.sensors import Sensor
-from ebbwatch.offline.reports import COLOURS, chart, plain
 from ebbwatch.offline.traffic.inputs import leading_measure
+from ebbwatch.reports import COLOURS, chart, plain
 
 MAX_COLUMNS = 1_500
 TITLES = {

@@ -8,13 +8,13 @@ import polars as pl
 
 from ebbwatch.compiled import Floats, Ints, Rows
 from ebbwatch.engine.processor import Setup
-from ebbwatch.engine.traffic.processor import Frames
 from ebbwatch.events.times import DAY
 from ebbwatch.models.traffic import episodes
 from ebbwatch.models.traffic.detector import Baselines
 from ebbwatch.models.traffic.reports import NONE
 from ebbwatch.offline.traffic.recording import FrameRecorder, Recorder, run
 from ebbwatch.state.tables import Table
+from ebbwatch.streams.traffic.processor import Frames
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,9 @@ class History:
         recorders = [cast(FrameRecorder, partition.processor) for partition in result.partitions]
         self.counts = result.counts
         learned = {
-            sensor_id: recorder.memory.learned(row)
+            sensor_id: recorder.tables.learned(row)
             for recorder in recorders
-            for row, sensor_id in enumerate(recorder.memory.ids.ids.to_list())
+            for row, sensor_id in enumerate(recorder.tables.ids.ids.to_list())
         }
         ids = sorted(learned)
         self.baselines = Baselines.of(ids, [learned[one][0] for one in ids], [learned[one][1] for one in ids])
@@ -61,11 +61,11 @@ class History:
     def _gather_links(self, recorders: list[FrameRecorder], setup: Setup) -> None:
         parts, columns, told_ms = [], [], 0.0
         for recorder in recorders:
-            frames, places = recorder.take_frames(), setup.sensors.find(recorder.memory.ids.ids)
+            frames, places = recorder.take_frames(), setup.sensors.find(recorder.tables.ids.ids)
             told_ms += float(frames.reports["interval"][frames.links["downstream"] != NONE].sum(dtype=np.float64))
             eventful = frames.links["features"] != NONE
             links, reports = frames.links[eventful], frames.reports[eventful]
-            parts.append((frames, recorder.memory.places, places))
+            parts.append((frames, recorder.tables.places, places))
             columns.append(
                 (
                     links["time"],

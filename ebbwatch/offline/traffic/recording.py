@@ -9,10 +9,10 @@ import polars as pl
 from ebbwatch.compiled import Floats, Ints, Rows
 from ebbwatch.engine.processor import Effects, Setup
 from ebbwatch.engine.replay import Replay, replay
-from ebbwatch.engine.traffic.processor import Frames, TrafficProcessor
 from ebbwatch.events.columns import Readings
 from ebbwatch.models.traffic.reports import IMPLIED_SPEED, NONE, Status
 from ebbwatch.state.tables import State, opaque
+from ebbwatch.streams.traffic.processor import Frames, TrafficProcessor
 
 PARTITIONS = 32
 

@@ -8,10 +8,10 @@ from zoneinfo import ZoneInfo
 import polars as pl
 
 from ebbwatch.events.alerts import Alert
-from ebbwatch.offline.reports import Report
 from ebbwatch.offline.traffic.backtest import Backtest
 from ebbwatch.offline.traffic.charts import observed_and_expected, space_time
 from ebbwatch.offline.traffic.summaries import comparison, labelled, training_lines
+from ebbwatch.reports import Report
 
 MAX_ROADS = 6
 DAYS_A_ROAD = 2

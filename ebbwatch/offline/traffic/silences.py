@@ -9,11 +9,11 @@ import numpy as np
 import polars as pl
 
 from ebbwatch.engine.timeline import closing_time
-from ebbwatch.engine.traffic.wording import duration, is_outage, outage, silence
 from ebbwatch.events.alerts import Alert
 from ebbwatch.events.times import HOUR, NEVER, to_datetime
 from ebbwatch.events.timing import READING_TIMING
 from ebbwatch.offline.traffic.recording import Recorder
+from ebbwatch.streams.traffic.formatter import duration, is_outage, outage, silence
 
 FEED = "traffic"
 LONE_SERIES_GAP_MS = 6 * HOUR  # one series has no other to bear out a short gap
@@ -57,7 +57,7 @@ _MS = pl.col("timestamp").dt.epoch("ms")
 
 def _silences(recorders: list[Recorder], frame: pl.DataFrame) -> list[Silence]:
     found = [
-        (int(report["serial"]), int(report["interval"]), recorder.memory.ids.ids.text(report["sensor"]))
+        (int(report["serial"]), int(report["interval"]), recorder.tables.ids.ids.text(report["sensor"]))
         for recorder in recorders
         for batch in recorder.silences
         for report in batch

@@ -16,14 +16,14 @@ from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.decoding import STREAMS, explain
 from ebbwatch.events.sensors import SensorMap
 from ebbwatch.events.times import DAY, SECOND
-from ebbwatch.producers.bridge.debezium import Debezium
-from ebbwatch.producers.bridge.mapped import FIELDS, Mapped
-from ebbwatch.producers.bridge.messages import Change, Source, Translator, UntranslatableError
-from ebbwatch.producers.bridge.order_book import WAITING, Entries, OrderBook, Waiting, forget_old_orders
 from ebbwatch.producers.bridge.outlets import Outlets
-from ebbwatch.producers.bridge.segment import Segment
-from ebbwatch.producers.bridge.shopify import Shopify
 from ebbwatch.producers.bridge.topic import SourceTopic
+from ebbwatch.producers.translators.base import OrderChange, SourceMessage, Translator, UntranslatableError
+from ebbwatch.producers.translators.debezium import Debezium
+from ebbwatch.producers.translators.mapped import FIELDS, Mapped
+from ebbwatch.producers.translators.order_book import WAITING, Entries, OrderBook, Waiting, forget_old_orders
+from ebbwatch.producers.translators.segment import Segment
+from ebbwatch.producers.translators.shopify import Shopify
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store
 
@@ -101,7 +101,7 @@ class Bridge:
         self._under_way = None  # after a failure: its messages come again
         self._opened.close()
 
-    def _pass_on(self, sources: list[Source]) -> None:
+    def _pass_on(self, sources: list[SourceMessage]) -> None:
         others, rejects = self._queue_purchases(sources), self._outlets.rejects
         self._finish()
         self._book.fetch()
@@ -129,7 +129,7 @@ class Bridge:
         self._counts.update(outcomes.values())
         self._counts["sent"] += len(sources) - len(outcomes)
 
-    def _queue_purchases(self, sources: list[Source]) -> list[tuple[Source, list[Change]]]:
+    def _queue_purchases(self, sources: list[SourceMessage]) -> list[tuple[SourceMessage, list[OrderChange]]]:
         """Most messages are a customer's purchase, which needs nothing from the store. Returns the others."""
         parse, translate = self._translator.parse, self._translator.translate
         took, queue, others = self._book.took, self._outlets.queue, []
@@ -170,7 +170,7 @@ class Bridge:
         for key in done:
             self._store.delete(WAITING, key)
 
-    def _queue(self, change: Change, source: Source) -> bool:
+    def _queue(self, change: OrderChange, source: SourceMessage) -> bool:
         """False if it must wait for its order."""
         stream = change.kind if change.kind in STREAMS else "orders"
         events = self._book.events(change) if stream == "orders" else [change.fields]
@@ -178,7 +178,7 @@ class Bridge:
             self._outlets.queue(stream, event, source)
         return events is not None
 
-    def _reject(self, source: Source, error: Exception) -> None:
+    def _reject(self, source: SourceMessage, error: Exception) -> None:
         self._outlets.reject(source, explain(error) if isinstance(error, RecursionError) else str(error))
 
     def _hand_over(self, place: list[TopicPartition]) -> None:

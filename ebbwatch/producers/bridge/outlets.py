@@ -12,9 +12,9 @@ from ebbwatch.events.alerts import Reject
 from ebbwatch.events.decoding import MAX_EVENT_BYTES, STREAMS
 from ebbwatch.events.ids import clean_id
 from ebbwatch.events.sensors import SensorMap
-from ebbwatch.producers.bridge.messages import Source
 from ebbwatch.producers.publisher import BY_KEY, KafkaPublisher
 from ebbwatch.producers.routing import FollowedMap, as_sent, keys_of, partitions_of
+from ebbwatch.producers.translators.base import SourceMessage
 from ebbwatch.settings import Settings
 
 SHOWN_REJECTS = 3
@@ -29,17 +29,17 @@ class Outlets:
         """`on_only_guests` hears how many orders are about to be sent, if none of them names a customer."""
         self._settings, self._given_sensors, self._on_only_guests = settings, sensors, on_only_guests
         self._open: dict[str, tuple[KafkaPublisher, FollowedMap]] = {}
-        self._queued: dict[str, tuple[list[bytes], list[Source]]] = defaultdict(lambda: ([], []))
+        self._queued: dict[str, tuple[list[bytes], list[SourceMessage]]] = defaultdict(lambda: ([], []))
         self._rejects_to_show = SHOWN_REJECTS
         self.rejects: dict[str, Reject] = {}  # not yet published, by origin
 
-    def queue(self, stream: str, event: dict[str, Any], source: Source) -> None:
+    def queue(self, stream: str, event: dict[str, Any], source: SourceMessage) -> None:
         values, sources = self._queued[stream]
         event.setdefault("origin", source.origin)
         values.append(_encode(event))
         sources.append(source)
 
-    def reject(self, source: Source, reason: str, customer: str = "") -> None:
+    def reject(self, source: SourceMessage, reason: str, customer: str = "") -> None:
         """Filed under no stream, because `rejects replay` must not send it on untranslated."""
         payload = source.value[:MAX_EVENT_BYTES].decode(errors="backslashreplace")
         self.rejects[source.origin] = Reject("bridge", reason, source.origin, payload, customer)

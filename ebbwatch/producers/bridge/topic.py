@@ -8,8 +8,8 @@ from typing import Any
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Message, TopicPartition
 
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.producers.bridge.messages import Source
-from ebbwatch.producers.kafka import CONNECT_SECONDS, confluent_config, unreachable
+from ebbwatch.log.cluster import CONNECT_SECONDS, confluent_config, unreachable
+from ebbwatch.producers.translators.base import SourceMessage
 from ebbwatch.settings import Settings
 
 BATCH_MESSAGES = 20_000  # a crash repeats a batch
@@ -62,13 +62,13 @@ class SourceTopic:
         """Whether everything that the topic held at the start has been read."""
         return self._unread == set()
 
-    def poll(self, timeout_s: float) -> list[Source]:
+    def poll(self, timeout_s: float) -> list[SourceMessage]:
         polled: list[Any] = self._consumer.consume(1, timeout_s)
         if polled:
             polled += self._consumer.consume(BATCH_MESSAGES, LINGER_SECONDS)
         prefixes = self._prefixes
         sources = [
-            Source(prefixes[each.partition()] + str(each.offset()), each.value() or b"", each.timestamp()[1])
+            SourceMessage(prefixes[each.partition()] + str(each.offset()), each.value() or b"", each.timestamp()[1])
             for each in filterfalse(Message.error, polled)
         ]
         for notice in filter(Message.error, polled) if len(sources) < len(polled) else ():

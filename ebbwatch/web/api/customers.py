@@ -7,7 +7,7 @@ import msgspec
 from fastapi import APIRouter, Query, Response
 
 from ebbwatch.models.customers.segments import SEGMENTS
-from ebbwatch.offline.customers import stored
+from ebbwatch.streams.orders import queries as order_queries
 from ebbwatch.web.api.common import CSV, DONE, Cursor, Limit, Served, answers, as_csv, as_done, as_json
 from ebbwatch.web.backend.customers import Customer, CustomerPage, Ranking
 
@@ -62,7 +62,7 @@ def customer_history(backend: Served, customer_id: Annotated[str, Query()]) -> R
 @router.get("/v1/segments", responses=answers(Segments))
 def list_segments(backend: Served) -> Response:
     """The size of each segment, and what to do about it."""
-    return as_json(Segments(msgspec.convert(stored.segment_sizes(backend.store).to_dicts(), list[SegmentSize])))
+    return as_json(Segments(msgspec.convert(order_queries.segment_sizes(backend.store).to_dicts(), list[SegmentSize])))
 
 
 @router.get("/v1/at-risk.csv", responses=CSV)

@@ -6,10 +6,11 @@ from typing import Annotated, Any
 import msgspec
 from fastapi import APIRouter, Body, Query, Response
 
-from ebbwatch.engine.traffic.views import SensorRow
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.offline.traffic import live
-from ebbwatch.state.catalogue import Catalogue
+from ebbwatch.state.registry import Registry
+from ebbwatch.streams.traffic import commands
+from ebbwatch.streams.traffic import queries as traffic_queries
+from ebbwatch.streams.traffic.views import SensorRow
 from ebbwatch.web.api.common import DONE, Served, answers, as_done, as_json
 from ebbwatch.web.backend.sensors import Health, sensor_row, sensor_rows
 
@@ -38,8 +39,8 @@ def list_sensors(backend: Served, road: str | None = None, health: Health | None
 def recent_readings(backend: Served, sensor_id: Annotated[str, Query()]) -> Response:
     """A sample of one sensor's last few hours, observed and expected."""
     sensor_row(backend.store, backend.streams.setup("traffic"), sensor_id)
-    is_used = Catalogue(backend.store).shards("traffic")
-    return as_json(Readings(live.recent_readings(backend.store, [sensor_id]).to_dicts() if is_used else []))
+    is_used = Registry(backend.store).partition_ids("traffic")
+    return as_json(Readings(traffic_queries.recent_readings(backend.store, [sensor_id]).to_dicts() if is_used else []))
 
 
 @router.post("/v1/sensors/{sensor_id:id}/mute", responses=DONE)
@@ -57,7 +58,7 @@ def mute_sensor(
     if minutes:
         until = (backend.status.of("traffic").clock or datetime.now(UTC)) + timedelta(minutes=minutes)
     try:
-        return as_done(live.mute(backend.settings, sensor_id, start, until))
+        return as_done(commands.mute(backend.settings, sensor_id, start, until))
     except EbbwatchError as error:
         raise type(error)(str(error).replace("--until", "`until`").replace("--from", "`from`")) from None
 
@@ -66,7 +67,7 @@ def mute_sensor(
 def unmute_sensor(sensor_id: str, backend: Served) -> Response:
     """Lift a mute."""
     sensor_row(backend.store, backend.streams.setup("traffic"), sensor_id)
-    return as_done(live.unmute(backend.settings, sensor_id))
+    return as_done(commands.unmute(backend.settings, sensor_id))
 
 
 @router.get("/v1/sensors/{sensor_id:id}", responses=answers(SensorRow))

@@ -19,7 +19,7 @@ from ebbwatch.web.backend.customers import Customers
 from ebbwatch.web.backend.feed import Feed, following_topic, is_of_customer
 from ebbwatch.web.backend.intake import Intake
 from ebbwatch.web.backend.rejects import commonest_rejects
-from ebbwatch.web.backend.status import Status
+from ebbwatch.web.backend.status import StreamHealth
 from ebbwatch.web.backend.streams import Streams
 from ebbwatch.web.backend.workers import EmbeddedWorkers
 
@@ -51,7 +51,7 @@ class Backend:
             self.intakes = {
                 name: opened.enter_context(closing(Intake(settings, self.streams, name))) for name in STREAMS
             }
-            self.status = opened.enter_context(closing(Status(settings, self.store, self.workers)))
+            self.status = opened.enter_context(closing(StreamHealth(settings, self.store, self.workers)))
             self.alerts = Alerts(settings, self.store, self.streams)
             self.customers = Customers(settings, self.store, self.streams)
             self.rejects = Background(lambda: commonest_rejects(settings, self.store), rest_s=2)

@@ -14,8 +14,7 @@ import polars as pl
 
 from ebbwatch.consumers.commands import submit
 from ebbwatch.engine.alert_views import LOGGED_KINDS
-from ebbwatch.engine.stored import shard_of
-from ebbwatch.engine.traffic import TrafficProcessor
+from ebbwatch.engine.stored import partition_of
 from ebbwatch.events.alerts import Alert, Severity
 from ebbwatch.events.decoding import STREAMS
 from ebbwatch.events.schemas import MARK, Control
@@ -23,9 +22,10 @@ from ebbwatch.events.texts import Texts
 from ebbwatch.events.times import to_datetime, to_ms
 from ebbwatch.settings import ALERT_KINDS, Settings
 from ebbwatch.state import queries
-from ebbwatch.state.catalogue import Catalogue
-from ebbwatch.state.head import ALERTS, MARKS, OPEN_ALERTS, Head
-from ebbwatch.state.store import Shard, Store
+from ebbwatch.state.metadata import ALERTS, MARKS, OPEN_ALERTS, Metadata
+from ebbwatch.state.registry import Registry
+from ebbwatch.state.store import PartitionId, Store
+from ebbwatch.streams.traffic.processor import TrafficProcessor
 from ebbwatch.web.backend.errors import NotFoundError
 from ebbwatch.web.backend.ranked import TOP, Place, Ranked, descending, from_cursor, to_cursor
 from ebbwatch.web.backend.streams import Streams
@@ -88,7 +88,7 @@ class Alerts:
         floor = to_ms(wanted.since, timezone) - 0.5 if wanted.since else -1
         sources = [each for name in ([stream] if stream else STREAMS) for each in self._sources(name, wanted, after)]
         found: list[MarkedAlert] = []
-        for searched, (place, alert, shard) in enumerate(heapq.merge(*sources, key=itemgetter(0), reverse=True)):
+        for searched, (place, alert, partition_id) in enumerate(heapq.merge(*sources, key=itemgetter(0), reverse=True)):
             if place[0] < floor:
                 break
             if place == after:  # an open alert is in two views
@@ -97,7 +97,7 @@ class Alerts:
             if (passes and len(found) == limit) or searched >= MOST_SEARCHED:
                 return AlertPage(found, to_cursor(after))
             if passes:
-                found.append(self._marked(alert, shard))
+                found.append(self._marked(alert, partition_id))
             after = place
         return AlertPage(found, None)
 
@@ -111,8 +111,8 @@ class Alerts:
 
     def beside(self, sensor_id: str, since: datetime) -> list[Alert]:
         """The alerts in a sensor's partition, which holds its whole road."""
-        shard = shard_of(self._store, TrafficProcessor, sensor_id, self._streams.setup("traffic"))
-        recent = (each.row for each in descending(self._store, shard, ALERTS, _parse, TOP))
+        partition_id = partition_of(self._store, TrafficProcessor, sensor_id, self._streams.setup("traffic"))
+        recent = (each.row for each in descending(self._store, partition_id, ALERTS, _parse, TOP))
         return list(takewhile(lambda alert: alert.started_at >= since, recent))
 
     def get(self, alert_id: str) -> MarkedAlert:
@@ -120,10 +120,10 @@ class Alerts:
 
     def acknowledge(self, alert_id: str) -> bool:
         """True once it is committed, and False if it is still queued. The first acknowledgement stands."""
-        alert, shard = self._find(alert_id)
-        if self._marked(alert, shard).acknowledged_at:
+        alert, partition_id = self._find(alert_id)
+        if self._marked(alert, partition_id).acknowledged_at:
             return True
-        return self._mark(alert, shard, acknowledged_at=datetime.now(UTC).replace(microsecond=0))
+        return self._mark(alert, partition_id, acknowledged_at=datetime.now(UTC).replace(microsecond=0))
 
     def judge(self, alert_id: str, verdict: Verdict) -> bool:
         return self._mark(*self._find(alert_id), verdict=verdict)
@@ -131,56 +131,63 @@ class Alerts:
     def incident_log(self) -> pl.DataFrame:
         """The traffic alerts that were marked real. One that is still open ends at its road's latest reading."""
         rows = []
-        for shard, head in self._heads("traffic"):
-            for alert_id, text in self._store.view(shard, MARKS).items():
+        for partition_id, metadata in self._all_metadata("traffic"):
+            for alert_id, text in self._store.view(partition_id, MARKS).items():
                 mark = msgspec.json.decode(text, type=_Mark)
                 if mark.verdict == "real" and mark.start:
-                    alert = self._lookup(shard, alert_id)
+                    alert = self._lookup(partition_id, alert_id)
                     end = alert.time if alert and alert.status == "resolved" else mark.end
-                    rows.append((mark.start, end or max(mark.start, to_datetime(head.last_event)), mark.sensor_id))
+                    rows.append((mark.start, end or max(mark.start, to_datetime(metadata.last_event)), mark.sensor_id))
         moment = pl.Datetime("ms", "UTC")
         return pl.DataFrame(sorted(rows), {"start": moment, "end": moment, "sensor_id": pl.String}, orient="row")
 
     def _sources(self, stream: str, wanted: Filter, after: Place) -> Iterator[Iterator[Ranked[Alert]]]:
         """Only the views that can hold a match. The monitor's alerts, about any entity, are in partition 0."""
-        kinds, heads = wanted.kinds or ALERT_KINDS, self._heads(stream)
+        kinds, all_metadata = wanted.kinds or ALERT_KINDS, self._all_metadata(stream)
         owners = {_STREAM_OF.get(kind.partition(".")[0]) for kind in kinds}
-        homes = set(range(len(heads))) if stream in owners else set()
+        homes = set(range(len(all_metadata))) if stream in owners else set()
         if homes and wanted.entity is not None:
-            homes = set(self._streams.setup(stream).sensors.partitions(Texts.of([wanted.entity]), len(heads)).tolist())
+            homes = set(
+                self._streams.setup(stream).sensors.partitions(Texts.of([wanted.entity]), len(all_metadata)).tolist()
+            )
         if None in owners or (stream == "traffic" and "traffic.sensor_fault" in kinds):
             homes.add(0)
-        for shard, head in heads:
-            if shard.partition in homes:
+        for partition_id, metadata in all_metadata:
+            if partition_id.partition in homes:
                 if wanted.status != "open":
-                    yield descending(self._store, shard, ALERTS, _parse, after)
-                if wanted.status != "resolved" and any(head.open_alerts.get(kind) for kind in kinds):
-                    yield descending(self._store, shard, OPEN_ALERTS, _parse, after)
+                    yield descending(self._store, partition_id, ALERTS, _parse, after)
+                if wanted.status != "resolved" and any(metadata.open_alerts.get(kind) for kind in kinds):
+                    yield descending(self._store, partition_id, OPEN_ALERTS, _parse, after)
 
-    def _heads(self, stream: str) -> list[tuple[Shard, Head]]:
-        return [(Shard(stream, number), head) for number, head in enumerate(queries.heads(self._store, stream))]
+    def _all_metadata(self, stream: str) -> list[tuple[PartitionId, Metadata]]:
+        return [
+            (PartitionId(stream, number), metadata)
+            for number, metadata in enumerate(queries.read_metadata(self._store, stream))
+        ]
 
-    def _find(self, alert_id: str) -> tuple[Alert, Shard]:
+    def _find(self, alert_id: str) -> tuple[Alert, PartitionId]:
         for stream in STREAMS:
-            for shard in Catalogue(self._store).shards(stream):
-                if alert := self._lookup(shard, alert_id):
-                    return alert, shard
+            for partition_id in Registry(self._store).partition_ids(stream):
+                if alert := self._lookup(partition_id, alert_id):
+                    return alert, partition_id
         raise NotFoundError(f"There is no alert {alert_id!r} among the open and the recent ones.")
 
-    def _lookup(self, shard: Shard, alert_id: str) -> Alert | None:
-        text = self._store.lookup(shard, ALERTS, alert_id) or self._store.lookup(shard, OPEN_ALERTS, alert_id)
+    def _lookup(self, partition_id: PartitionId, alert_id: str) -> Alert | None:
+        text = self._store.lookup(partition_id, ALERTS, alert_id) or self._store.lookup(
+            partition_id, OPEN_ALERTS, alert_id
+        )
         return _decode(text) if text else None
 
-    def _marked(self, alert: Alert, shard: Shard) -> MarkedAlert:
-        mark = msgspec.json.decode(self._store.lookup(shard, MARKS, alert.id) or "{}", type=_Mark)
+    def _marked(self, alert: Alert, partition_id: PartitionId) -> MarkedAlert:
+        mark = msgspec.json.decode(self._store.lookup(partition_id, MARKS, alert.id) or "{}", type=_Mark)
         return MarkedAlert(**msgspec.structs.asdict(alert), acknowledged_at=mark.acknowledged_at, verdict=mark.verdict)
 
-    def _mark(self, alert: Alert, shard: Shard, **details: Any) -> bool:
+    def _mark(self, alert: Alert, partition_id: PartitionId, **details: Any) -> bool:
         if alert.kind in LOGGED_KINDS:
             details |= {"sensor_id": alert.entity, "start": alert.started_at}
             details |= {"end": alert.time} if alert.status == "resolved" else {}
         control = Control(MARK, alert.id, time.time_ns() // 1_000_000, details)
-        return submit(self._settings, shard.stream, control, [shard.partition])
+        return submit(self._settings, partition_id.stream, control, [partition_id.partition])
 
 
 _decode = msgspec.json.Decoder(Alert).decode

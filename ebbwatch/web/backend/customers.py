@@ -18,12 +18,12 @@ from ebbwatch.events.schemas import ERASE, Control
 from ebbwatch.events.texts import Texts
 from ebbwatch.models.customers.money import Money
 from ebbwatch.models.customers.segments import ACTIONS
-from ebbwatch.offline.customers import stored
 from ebbwatch.settings import Settings
 from ebbwatch.state import queries
-from ebbwatch.state.catalogue import Catalogue
-from ebbwatch.state.head import SCORES
+from ebbwatch.state.metadata import SCORES
+from ebbwatch.state.registry import Registry
 from ebbwatch.state.store import Store
+from ebbwatch.streams.orders import queries as order_queries
 from ebbwatch.web.backend.background import Background
 from ebbwatch.web.backend.errors import NotFoundError
 from ebbwatch.web.backend.ranked import TOP, Place, Ranked, descending, from_cursor, to_cursor
@@ -68,21 +68,27 @@ class Customers:
 
     @property
     def count(self) -> int:
-        return int(queries.total_gauges(queries.heads(self._store, "orders")).get("customers", {}).get("total", 0))
+        return int(
+            queries.total_gauges(queries.read_metadata(self._store, "orders")).get("customers", {}).get("total", 0)
+        )
 
     @property
     def money(self) -> Money:
-        named = queries.total_gauges(queries.heads(self._store, "orders")).get("value_at_risk", {}).keys() - {"total"}
+        named = queries.total_gauges(queries.read_metadata(self._store, "orders")).get("value_at_risk", {}).keys() - {
+            "total"
+        }
         return Money(named.pop() if len(named) == 1 else (self._streams.setup("orders").site.currency or "").upper())
 
     def get(self, customer_id: str) -> Customer:
-        if Catalogue(self._store).shards("orders") and (row := stored.look_up(self._store, _checked(customer_id))):
+        if Registry(self._store).partition_ids("orders") and (
+            row := order_queries.look_up(self._store, _checked(customer_id))
+        ):
             return msgspec.convert(row, Customer)
         raise _unknown(customer_id)
 
     def history(self, customer_id: str) -> dict[str, Any]:
         try:
-            return stored.explain(self._store, _checked(customer_id))
+            return order_queries.explain(self._store, _checked(customer_id))
         except UnavailableError:
             raise
         except EbbwatchError:
@@ -115,7 +121,7 @@ class Customers:
         if not self.count:
             return pl.DataFrame(schema=_COLUMNS)
         with self._exporting:
-            everyone = stored.export(self._store, reasons)
+            everyone = order_queries.export(self._store, reasons)
         return everyone.filter(segment=segment) if segment else everyone
 
     def erase(self, customer_id: str) -> bool:
@@ -123,21 +129,23 @@ class Customers:
         return submit(self._settings, "orders", Control(ERASE, _checked(customer_id)))
 
     def _at_risk(self, after: Place) -> Iterator[Ranked[Customer]]:
-        shards = Catalogue(self._store).shards("orders")
-        rankings = [descending(self._store, shard, SCORES, _parse, after) for shard in shards]
+        partition_ids = Registry(self._store).partition_ids("orders")
+        rankings = [descending(self._store, partition_id, SCORES, _parse, after) for partition_id in partition_ids]
         return heapq.merge(*rankings, key=itemgetter(0), reverse=True)
 
     def _still_customers(self, leaders: pl.DataFrame, by: str, after: Place) -> Iterator[tuple[Place, Customer]]:
         """A ranking may be older than an erasure."""
-        shards = Catalogue(self._store).shards("orders")
-        homes = Texts.of_series(leaders["customer_id"]).partitions(len(shards)).tolist()
+        partition_ids = Registry(self._store).partition_ids("orders")
+        homes = Texts.of_series(leaders["customer_id"]).partitions(len(partition_ids)).tolist()
         for row, home in zip(leaders.iter_rows(named=True), homes, strict=True):
             place = row[by], row["customer_id"]
-            if place < after and (text := self._store.lookup(shards[home], SCORES, row["customer_id"])):
+            if place < after and (text := self._store.lookup(partition_ids[home], SCORES, row["customer_id"])):
                 yield place, Customer(**row, reasons=_decode(text).reasons)
 
     def _rank_everyone(self) -> dict[tuple[str, str | None], pl.DataFrame]:
-        everyone = stored.export(self._store).select(name for name in _COLUMNS if name not in ("reasons", "action"))
+        everyone = order_queries.export(self._store).select(
+            name for name in _COLUMNS if name not in ("reasons", "action")
+        )
         groups = {None: everyone} | {name: part for (name,), part in everyone.drop_nulls("segment").group_by("segment")}
         return {
             (by, segment): group.drop_nulls(by)

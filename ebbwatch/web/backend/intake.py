@@ -27,7 +27,7 @@ NOT_CONFIRMED = "The events were not confirmed, and some may have arrived. Send 
 log = logging.getLogger(__name__)
 
 
-class Refusal(msgspec.Struct):
+class Rejected(msgspec.Struct):
     """`index` counts the request's events from 0."""
 
     index: int
@@ -38,7 +38,7 @@ class Receipt(msgspec.Struct):
     """The accepted events are durable. The rejected ones are kept for `ebbwatch rejects list`."""
 
     accepted: int
-    rejected: list[Refusal]
+    rejected: list[Rejected]
 
 
 class _Parcel(NamedTuple):
@@ -84,7 +84,7 @@ class Intake:
             return
         start = 0
         for messages, receipt in parcels:
-            refused = [Refusal(at, reasons[start + at]) for at in range(len(messages)) if start + at in reasons]
+            refused = [Rejected(at, reasons[start + at]) for at in range(len(messages)) if start + at in reasons]
             receipt.set_result(Receipt(len(messages) - len(refused), refused))
             start += len(messages)
 

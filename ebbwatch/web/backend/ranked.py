@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 import msgspec
 
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.state.store import Shard, Store
+from ebbwatch.state.store import PartitionId, Store
 
 Place = tuple[float, str]  # a rank and a key
 TOP: Place = math.inf, ""
@@ -20,21 +20,21 @@ Row = TypeVar("Row")
 class Ranked(NamedTuple, Generic[Row]):
     place: Place
     row: Row
-    shard: Shard
+    partition_id: PartitionId
 
 
 def descending(
-    store: Store, shard: Shard, view: str, parse: Callable[[str], tuple[str, Row]], after: Place
+    store: Store, partition_id: PartitionId, view: str, parse: Callable[[str], tuple[str, Row]], after: Place
 ) -> Iterator[Ranked[Row]]:
     """The rows below a place, read as they are needed. `parse` gives a row's key, and the row."""
     size = FIRST_READ
     while True:
-        rows, before = store.top(shard, view, size, after[0]), after
+        rows, before = store.top(partition_id, view, size, after[0]), after
         for rank, text in rows:
             key, row = parse(text)
             if (rank, key) < after:
                 after = rank, key
-                yield Ranked(after, row, shard)
+                yield Ranked(after, row, partition_id)
         if len(rows) < size:
             return
         if size < LARGEST_READ or after[0] == before[0]:  # a read must outgrow a run of equal ranks

@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 
 from ebbwatch.consumers.rejects import latest_rejects
-from ebbwatch.consumers.rejects.kept import customers_in
 from ebbwatch.events.alerts import Reject
+from ebbwatch.log.dead_letters import customers_in
 from ebbwatch.settings import Settings
 from ebbwatch.state.erased import erased_among
 from ebbwatch.state.store import Store

@@ -9,15 +9,15 @@ import numpy as np
 import pandas  # noqa: F401  # the forecast would import it on its thread, and Plotly fails on one that is half imported
 import polars as pl
 
-from ebbwatch.engine.orders import OrdersProcessor
 from ebbwatch.engine.stored import read_partitions
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.times import LATEST, NEVER, NO_TIME, to_datetime
-from ebbwatch.models.customers.ledger import TAKINGS_DAYS
+from ebbwatch.models.customers.ledger import REVENUE_DAYS
 from ebbwatch.models.customers.money import Money
 from ebbwatch.offline.customers.forecasting import Forecast, forecast_daily
-from ebbwatch.offline.customers.stored import mixed_currencies, stream_clock
 from ebbwatch.state.store import Store
+from ebbwatch.streams.orders.processor import OrdersProcessor
+from ebbwatch.streams.orders.queries import mixed_currencies, shop_time
 
 
 def revenue_forecast(store: Store) -> Forecast:
@@ -28,18 +28,18 @@ def revenue_forecast(store: Store) -> Forecast:
         books, timezone = processor.books, processor.setup.site.timezone
         loaded_until = max(loaded_until, processor.loaded_until)
         live_since = min(live_since, partition.watermark.live_since)
-        takings = books.takings()
-        days = np.ascontiguousarray(takings["day"])
-        parts.append(pl.DataFrame({"day": days, "revenue": takings["revenue"] / books.money.unit}))
+        daily_revenue = books.daily_revenue()
+        days = np.ascontiguousarray(daily_revenue["day"])
+        parts.append(pl.DataFrame({"day": days, "revenue": daily_revenue["revenue"] / books.money.unit}))
         currencies |= {books.money.currency} - {""}
     if len(currencies) > 1:
         raise EbbwatchError(mixed_currencies(sorted(currencies)))
-    today = _local_day(stream_clock(store), timezone)
+    today = _local_day(shop_time(store), timezone)
     day = pl.col("day")
     daily = (
         pl.concat(parts)
         .with_columns(day.cast(pl.Date))
-        .filter(day.is_between(today - timedelta(TAKINGS_DAYS - 1), today))
+        .filter(day.is_between(today - timedelta(REVENUE_DAYS - 1), today))
     )
     first, last = daily.select(first=day.min(), last=day.max()).row(0) if len(daily) else (today, today)
     # Nobody was listening between the end of loaded history and the next order, or just before the feed went live.

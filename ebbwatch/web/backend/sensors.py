@@ -6,12 +6,12 @@ from typing import Any, Literal
 import msgspec
 
 from ebbwatch.engine.processor import Setup
-from ebbwatch.engine.traffic.views import SENSORS, SensorRow
 from ebbwatch.events.sensors import Sensor, SensorMap
 from ebbwatch.events.texts import Texts
-from ebbwatch.offline.traffic import live
-from ebbwatch.state.catalogue import Catalogue
+from ebbwatch.state.registry import Registry
 from ebbwatch.state.store import Store
+from ebbwatch.streams.traffic import queries as traffic_queries
+from ebbwatch.streams.traffic.views import SENSORS, SensorRow
 from ebbwatch.web.backend.alerts import MarkedAlert
 from ebbwatch.web.backend.errors import NotFoundError
 
@@ -31,9 +31,9 @@ class FeatureCollection(msgspec.Struct, tag=True):
 
 
 def sensor_row(store: Store, setup: Setup, sensor_id: str) -> SensorRow:
-    if shards := Catalogue(store).shards("traffic"):
-        shard = shards[int(setup.sensors.partitions(Texts.of([sensor_id]), len(shards))[0])]
-        if text := store.lookup(shard, SENSORS, sensor_id):
+    if partition_ids := Registry(store).partition_ids("traffic"):
+        partition_id = partition_ids[int(setup.sensors.partitions(Texts.of([sensor_id]), len(partition_ids))[0])]
+        if text := store.lookup(partition_id, SENSORS, sensor_id):
             return msgspec.json.decode(text, type=SensorRow)
     if (place := setup.sensors.find(Texts.of([sensor_id]))[0]) >= 0:
         return _unheard(setup.sensors.sensors[place])
@@ -44,7 +44,7 @@ def sensor_rows(
     store: Store, setup: Setup, road: str | None = None, health: Health | None = None, search: str = ""
 ) -> list[SensorRow]:
     """Along each road in turn. A mapped sensor that has never reported is silent."""
-    rows = live.sensor_rows(store)
+    rows = traffic_queries.sensor_rows(store)
     heard = {row.sensor_id for row in rows}
     if unheard := [_unheard(sensor) for sensor in setup.sensors.sensors if sensor.sensor_id not in heard]:
         rows = sorted(rows + unheard, key=lambda row: (row.road is None, row.road, row.position_m, row.sensor_id))

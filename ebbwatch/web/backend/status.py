@@ -10,17 +10,17 @@ import msgspec
 
 from ebbwatch.engine.partition import OUTCOMES
 from ebbwatch.engine.timeline import stream_time
-from ebbwatch.engine.traffic.wording import duration
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.decoding import STREAMS
 from ebbwatch.events.times import HOUR, NO_TIME, SECOND, to_datetime
-from ebbwatch.producers.kafka import Cluster
+from ebbwatch.log.cluster import Cluster
+from ebbwatch.log.local import LocalLog
 from ebbwatch.settings import Settings
 from ebbwatch.state import queries
-from ebbwatch.state.catalogue import Catalogue
-from ebbwatch.state.head import Head
-from ebbwatch.state.inbox import Inbox
+from ebbwatch.state.metadata import Metadata
+from ebbwatch.state.registry import Registry
 from ebbwatch.state.store import Store
+from ebbwatch.streams.traffic.formatter import duration
 from ebbwatch.web.backend.workers import EmbeddedWorkers
 
 SAMPLE_SECONDS, PATIENCE_SECONDS = 2.0, 5.0
@@ -44,7 +44,7 @@ class StreamStatus(msgspec.Struct):
     stale: list[str]
 
 
-class Status:
+class StreamHealth:
     def __init__(self, settings: Settings, store: Store, workers: EmbeddedWorkers) -> None:
         self._settings, self._store, self._workers = settings, store, workers
         self._cluster = Cluster(settings) if settings.kafka else None
@@ -63,18 +63,18 @@ class Status:
         return list(dict.fromkeys(filter(None, found)))
 
     def of(self, stream: str) -> StreamStatus:
-        heads = queries.heads(self._store, stream)
-        clock_ms, last_ms, _ = stream_time(heads, STREAMS[stream].timing)
-        open_alerts = sum((Counter(head.open_alerts) for head in heads), Counter[str]())
+        all_metadata = queries.read_metadata(self._store, stream)
+        clock_ms, last_ms, _ = stream_time(all_metadata, STREAMS[stream].timing)
+        open_alerts = sum((Counter(metadata.open_alerts) for metadata in all_metadata), Counter[str]())
         samples = list(self._samples[stream])[-RATE_SAMPLES:]
         return StreamStatus(
             stream,
-            dict.fromkeys(OUTCOMES, 0) | queries.total_counts(heads),
+            dict.fromkeys(OUTCOMES, 0) | queries.total_counts(all_metadata),
             round(_rate(samples[0], samples[-1]), 2) if len(samples) > 1 else 0.0,
             self._lag[stream],
             None if last_ms == NO_TIME else to_datetime(last_ms),
             None if clock_ms == NO_TIME else to_datetime(clock_ms),
-            next((head.model for head in heads if head.model), None),
+            next((metadata.model for metadata in all_metadata if metadata.model), None),
             dict(open_alerts),
             self._staleness(stream, last_ms, is_silent=bool(open_alerts["feed.silent"])),
         )
@@ -126,14 +126,17 @@ class Status:
         self._fault, self._sampled_at = None, time.monotonic()
 
     def _sample_stream(self, stream: str, topic_partitions: int) -> None:
-        shards, now = Catalogue(self._store).shards(stream), time.time()
+        partition_ids, now = Registry(self._store).partition_ids(stream), time.time()
         if not self._cluster:
-            ends = {shard.partition: Inbox(self._store, stream).end(shard.partition) for shard in shards}
+            ends = {
+                partition_id.partition: LocalLog(self._store, stream).end(partition_id.partition)
+                for partition_id in partition_ids
+            }
         elif topic_partitions:
             ends = self._cluster.offsets(self._settings.topic(stream), topic_partitions, at_end=True)
         else:
             ends = {}
-        checkpoints = self._store.heads(shards)
+        checkpoints = self._store.checkpoints(partition_ids)
         offsets = {number: max(checkpoint.offset, 0) for number, checkpoint in enumerate(checkpoints)}
 
         def waiting(until: dict[int, int]) -> int:
@@ -148,7 +151,9 @@ class Status:
         self._behind[stream] = waiting(earlier[0][1]) if now - earlier[0][0] >= self._settings.stall_s else 0
 
         samples = self._samples[stream]
-        events = sum(queries.total_counts([Head.decode(checkpoint.head) for checkpoint in checkpoints]).values())
+        events = sum(
+            queries.total_counts([Metadata.decode(checkpoint.metadata) for checkpoint in checkpoints]).values()
+        )
         if samples and events != samples[-1][1]:
             self._heard_at[stream] = now
         samples.append((now, events))

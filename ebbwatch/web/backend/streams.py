@@ -23,8 +23,10 @@ class Streams:
         read_at, setup = self._known.get(stream, (None, self._launch[stream]))
         if read_at is None or time.monotonic() - read_at > FRESH_SECONDS:
             with suppress(UnavailableError):  # Kafka can take events while the store is away
-                if head := next((head for head in queries.heads(self._store, stream) if head.counts), None):
-                    setup = self._setups.of(head)
+                if metadata := next(
+                    (metadata for metadata in queries.read_metadata(self._store, stream) if metadata.counts), None
+                ):
+                    setup = self._setups.of(metadata)
             self._known[stream] = time.monotonic(), setup
         return setup
 

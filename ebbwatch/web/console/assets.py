@@ -10,7 +10,7 @@ from importlib.resources import files
 from fastapi import APIRouter, HTTPException, Request, Response
 from plotly.offline import get_plotlyjs
 
-from ebbwatch.offline.reports.page import STATIC
+from ebbwatch.reports.page import STATIC
 
 router = APIRouter()
 

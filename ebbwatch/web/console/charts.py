@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 import plotly.graph_objects as go
 
 from ebbwatch.models.customers.money import Money
-from ebbwatch.offline.reports import COLOURS, chart
+from ebbwatch.reports import COLOURS, chart
 
 MOST_ORDERS = 2_000
 _DASHES = {"traffic": "solid", "orders": "dash", "records": "dot"}

@@ -7,9 +7,9 @@ from fastapi import APIRouter, Query, Request, Response
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.models.customers.money import Money
 from ebbwatch.models.customers.segments import ACTIONS
-from ebbwatch.offline.customers import stored
 from ebbwatch.offline.customers.charts import forecast as forecast_chart
 from ebbwatch.state import queries
+from ebbwatch.streams.orders import queries as order_queries
 from ebbwatch.web.api.common import Cursor, Served
 from ebbwatch.web.api.customers import Segment
 from ebbwatch.web.backend import Backend
@@ -33,7 +33,7 @@ def overview(request: Request, backend: Served) -> Response:
         forecast = backend.customers.forecast.get(0) if count else None
     except EbbwatchError as error:
         no_forecast = str(error)
-    at_risk = queries.total_gauges(queries.heads(backend.store, "orders")).get("value_at_risk", {})
+    at_risk = queries.total_gauges(queries.read_metadata(backend.store, "orders")).get("value_at_risk", {})
     in_one_currency = len(at_risk.keys() - {"total"}) <= 1
     return _page(
         request,
@@ -42,7 +42,7 @@ def overview(request: Request, backend: Served) -> Response:
         count=count,
         page=page,
         value_at_risk=sum(at_risk.values()) if at_risk and in_one_currency else None,
-        segments=stored.segment_sizes(backend.store).to_dicts(),
+        segments=order_queries.segment_sizes(backend.store).to_dicts(),
         revenue=forecast and forecast.total["forecast"].sum(),
         forecast=forecast
         and forecast_chart(forecast.past.tail(52), forecast.total, forecast.money.currency).update_layout(height=440),

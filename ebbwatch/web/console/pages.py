@@ -10,9 +10,9 @@ from fastapi import Request
 from fastapi.responses import HTMLResponse
 from jinja2.runtime import Context
 
-from ebbwatch.engine.traffic.wording import duration
 from ebbwatch.events.alerts import Alert
-from ebbwatch.offline.reports.page import TEMPLATES
+from ebbwatch.reports.page import TEMPLATES
+from ebbwatch.streams.traffic.formatter import duration
 from ebbwatch.web.access import Right
 from ebbwatch.web.console.assets import asset_url
 

@@ -11,10 +11,11 @@ import plotly.graph_objects as go
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
-from ebbwatch.engine.traffic.views import HEALTH, SensorRow
 from ebbwatch.events.alerts import Alert
 from ebbwatch.events.columns import MEASURES
-from ebbwatch.offline.traffic import charts, live
+from ebbwatch.offline.traffic import charts
+from ebbwatch.streams.traffic import queries as traffic_queries
+from ebbwatch.streams.traffic.views import HEALTH, SensorRow
 from ebbwatch.web.api.common import Served
 from ebbwatch.web.backend import Backend
 from ebbwatch.web.backend.alerts import Filter
@@ -123,7 +124,7 @@ def sensor(request: Request, backend: Served, sensor_id: Annotated[str, Query(al
     row = sensor_row(backend.store, setup, sensor_id)
     alerts = backend.alerts.page(Filter([INCIDENT, *OTHER_KINDS[:2]], entity=sensor_id), 20, stream="traffic").alerts
     if row.last_time:
-        readings = live.recent_readings(backend.store, [sensor_id])
+        readings = traffic_queries.recent_readings(backend.store, [sensor_id])
         for measure in sorted(MEASURES, key=lambda name: name != "speed"):
             if readings[measure].count() > 1:
                 figure = charts.observed_and_expected(readings, measure, _openings(alerts), setup.site.timezone)
@@ -159,7 +160,7 @@ def _space_time(backend: Backend, name: str, height: int) -> go.Figure | None:
     along = [sensor for sensor in setup.sensors.sensors if sensor.road == name]
     if not along or not backend.status.of("traffic").clock:
         return None
-    readings = live.recent_readings(backend.store, [sensor.sensor_id for sensor in along])
+    readings = traffic_queries.recent_readings(backend.store, [sensor.sensor_id for sensor in along])
     if readings["timestamp"].n_unique() < 2:
         return None
     alerts = _openings(backend.alerts.beside(along[0].sensor_id, since=readings["timestamp"][0]))

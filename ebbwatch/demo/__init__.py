@@ -1,0 +1,1 @@
+"""The simulators, and the demo that runs on them."""

@@ -1,0 +1,1 @@
+"""From outside platforms' messages to ebbwatch's events."""

@@ -1,0 +1,76 @@
+"""What a partition says about itself at each commit, and the letters that it leaves in its outbox."""
+
+from typing import Any, Literal, Self
+
+import msgspec
+
+from ebbwatch.errors import EbbwatchError
+from ebbwatch.events.times import NO_TIME
+
+FORMAT = 3
+
+# The views that the engine keeps for every stream, by alert id.
+ALERTS = "alerts"  # the latest version of each recent alert, ranked by opening time in milliseconds
+OPEN_ALERTS = "open"  # the same, of those not yet resolved
+MARKS = "marks"  # what people have said about an alert
+SCORES = "scores"  # the orders processor's view, by customer
+
+# The lanes of the outbox that every stream has. Each route adds one.
+ALERTS_QUEUE = "alerts"
+ARCHIVE_QUEUE = "archive"  # rejects, scores and erasures
+FORWARD_QUEUE = "forward"  # events that belong on other partitions
+
+
+class Metadata(msgspec.Struct):
+    format: int = FORMAT
+    counts: dict[str, int] = {}  # events by outcome, since the partition began
+    clock: int = NO_TIME  # the watermark
+    last_event: int = NO_TIME  # the time of the newest event whose date the partition believes
+    timeline: list[tuple[int, int, int, bool, bool]] = []  # its stretches
+    simulated: bool = False  # every event so far has said that it is simulated
+    forwarded: dict[int, int] = {}  # by the partition that it came from: the serial of the last forwarded event
+    model: str | None = None  # in use; an id in the catalogue
+    previous_model: str | None = None  # where a rollback goes
+    launch_model: str | None = None  # the last that a worker was started with
+    sensors: str | None = None  # the map that a worker was started with; an id in the catalogue
+    site_choices: dict[str, Any] = {}
+    gauges: dict[str, dict[str, float]] = {}
+    open_alerts: dict[str, int] = {}  # by kind
+    topic_id: str = ""  # of the topic that the offset is in
+    missed: int = 0  # messages that retention deleted before they were read
+    gap_at_s: float = 0  # the wall time when a gap in the log was last found
+    rejects_checked: list[int] = []  # offsets in the rejects topic, before which none lies ahead of this partition
+    monitor: dict[str, Any] = {}  # the monitor's notes, in partition 0
+
+    @property
+    def has_events(self) -> bool:
+        applied = any(count for outcome, count in self.counts.items() if outcome != "rejected")
+        return applied or self.last_event > NO_TIME
+
+    @property
+    def models(self) -> set[str]:
+        """Those that the partition uses or would roll back to."""
+        return {model_id for model_id in (self.model, self.previous_model) if model_id}
+
+    def use_model(self, model_id: str) -> None:
+        if model_id != self.model:
+            self.model, self.previous_model = model_id, self.model
+
+    @classmethod
+    def decode(cls, stored: bytes) -> Self:
+        fields = msgspec.json.decode(stored or b"{}")
+        if fields.get("format", FORMAT) not in range(1, FORMAT + 1):
+            raise EbbwatchError(
+                f"The stored state has format {fields['format']}, and this release reads up to {FORMAT}. "
+                "Upgrade ebbwatch."
+            )
+        # An owner's next commit is in this format.
+        return msgspec.convert(fields | {"format": FORMAT}, cls, str_keys=True)
+
+
+class OutboxMessage(msgspec.Struct, array_like=True):
+    """An item in the outbox, as JSON. `erased` names an entity to remove from wherever letters have gone."""
+
+    topic: Literal["alerts", "rejects", "scores", "erased"]
+    key: str
+    body: msgspec.Raw = msgspec.Raw(b"null")

@@ -1,0 +1,85 @@
+"""What a namespace's partitions share. Models and sensor maps are kept by checksum, so any worker can load them."""
+
+import secrets
+from weakref import WeakKeyDictionary
+
+import msgspec
+
+from ebbwatch.errors import EbbwatchError, UnavailableError
+from ebbwatch.events.sensors import Sensor, SensorMap
+from ebbwatch.models.folder import Model
+from ebbwatch.state.store import PartitionId, Store
+
+MODELS = "models"
+
+# Neither ever changes, so each is loaded once for as long as a store is open.
+_LOADED: WeakKeyDictionary[Store, tuple[dict[str, Model], dict[str, SensorMap]]] = WeakKeyDictionary()
+
+
+class Registry:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._models, self._maps = _LOADED.setdefault(store, ({}, {}))
+
+    def fix_partitions(self, stream: str, count: int) -> int:
+        """Record a stream's number of partitions unless it has one. Returns the one that holds."""
+        return int(self._store.put_if_absent("partitions", stream, str(count).encode()))
+
+    def partition_ids(self, stream: str) -> list[PartitionId]:
+        """Empty for a stream that has not been used."""
+        return [PartitionId(stream, number) for number in range(int(self._store.get("partitions", stream) or 0))]
+
+    def add_model(self, model: Model) -> str:
+        self._store.put_if_absent(MODELS, model.id, msgspec.msgpack.encode(model.files))
+        self._models.setdefault(model.id, model)
+        return model.id
+
+    def model(self, model_id: str) -> Model:
+        if model_id not in self._models:
+            files = msgspec.msgpack.decode(self._needed(MODELS, model_id, "--model"))
+            self._models[model_id] = Model.of_files(files, f"the store ({model_id})")
+        return self._models[model_id]
+
+    def stream_of(self, model_id: str) -> str | None:
+        """None for a model that is gone, or that this release cannot read."""
+        try:
+            return self.model(model_id).manifest.stream
+        except UnavailableError:
+            raise
+        except EbbwatchError:
+            return None
+
+    def reconcile_models(self, needed: set[str]) -> None:
+        """Of the loaded models that the store has dropped, put back those that are needed and forget the rest."""
+        for model_id in self._models.keys() - self._store.keys(MODELS):
+            if model_id in needed:
+                self.add_model(self._models[model_id])
+            else:
+                del self._models[model_id]
+
+    def add_sensors(self, sensors: SensorMap) -> str:
+        self._store.put_if_absent("maps", sensors.id, msgspec.json.encode(sensors.sensors))
+        self._maps.setdefault(sensors.id, sensors)
+        return sensors.id
+
+    def sensors(self, map_id: str) -> SensorMap:
+        if map_id not in self._maps:
+            content = self._needed("maps", map_id, "--sensors")
+            self._maps[map_id] = SensorMap(msgspec.json.decode(content, type=list[Sensor]))
+        return self._maps[map_id]
+
+    def restore(self) -> None:
+        """Put back the models and maps in use, in case the store has lost them."""
+        for model in list(self._models.values()):
+            self.add_model(model)
+        for sensors in list(self._maps.values()):
+            self.add_sensors(sensors)
+
+    def secret(self) -> str:
+        """The namespace's key for hashing erased ids."""
+        return self._store.put_if_absent("secrets", "erasure", secrets.token_hex(16).encode()).decode()
+
+    def _needed(self, table: str, key: str, flag: str) -> bytes:
+        if (content := self._store.get(table, key)) is None:
+            raise EbbwatchError(f"The store has no {key} among its {table}. Start the consumer with {flag}.")
+        return content

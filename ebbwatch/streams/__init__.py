@@ -1,0 +1,1 @@
+"""Each stream's own rules: its spec, files, processor, views, queries and commands."""

@@ -1,0 +1,1 @@
+"""Orders: the books, customer alerts and scores."""

@@ -1,0 +1,55 @@
+"""`customers load` and `erase`. Only a partition's owner writes its state, so both travel through the stream."""
+
+from dataclasses import dataclass
+
+from ebbwatch.consumers.commands import submit, wait_for_commit
+from ebbwatch.errors import EbbwatchError
+from ebbwatch.events.files import ReadOptions, Source
+from ebbwatch.events.ids import MAX_ID_BYTES, clean_id
+from ebbwatch.events.schemas import ERASE, Control
+from ebbwatch.events.times import now_ms
+from ebbwatch.offline.customers.history import Log
+from ebbwatch.producers.frames import send_closing_tick, send_frame
+from ebbwatch.producers.publisher import open_publisher
+from ebbwatch.producers.routing import consumers_setup
+from ebbwatch.progress import Progress
+from ebbwatch.settings import Settings
+from ebbwatch.state import open_store, queries
+from ebbwatch.streams.orders.processor import LOAD
+
+
+@dataclass(frozen=True)
+class Load:
+    sent: int
+    events: dict[str, int] | None  # outcomes in the stream while it ran, live events included; None while it is queued
+
+
+def load(
+    settings: Settings, orders: Source, options: ReadOptions | None = None, progress: Progress | None = None
+) -> Load:
+    """Send orders as history, which raises no alert, and wait while a consumer makes progress on them."""
+    setup = consumers_setup(settings, "orders")
+    history = Log.read(orders, setup.site, options)
+    before = _outcomes(settings)
+    with open_publisher(settings, "orders") as publisher:
+        end_ms = min(history.end_ms, now_ms())
+        publisher.send_control(Control(LOAD, time=end_ms, details={"currency": history.site.currency}))
+        send_frame(publisher, "orders", history.frame.with_columns(history=True), setup.sensors, progress=progress)
+        send_closing_tick(publisher, "orders", history.frame, setup.sensors)
+        ends = publisher.flush()
+    if not wait_for_commit(settings, "orders", ends):
+        return Load(len(history.frame), None)
+    return Load(len(history.frame), {name: count - before.get(name, 0) for name, count in _outcomes(settings).items()})
+
+
+def erase(settings: Settings, customer_id: str) -> bool:
+    """True once it is committed. An id that is not in the books is erased too, as its orders may be on their way."""
+    customer_id = clean_id(customer_id)
+    if not 0 < len(customer_id.encode()) <= MAX_ID_BYTES:
+        raise EbbwatchError("Give the customer's id, as `ebbwatch customers export` lists it.")
+    return submit(settings, "orders", Control(ERASE, customer_id))
+
+
+def _outcomes(settings: Settings) -> dict[str, int]:
+    with open_store(settings) as store:
+        return queries.total_counts(queries.read_metadata(store, "orders"))

@@ -1,0 +1,330 @@
+"""The compiled loop: book each order, and between orders visit the customers whose slice of the day has come."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ebbwatch.compiled import Bools, Bytes, Ints, Rows, inplace_kernel, subkernel
+from ebbwatch.events.times import DAY, LATEST, MINUTE, NEVER, NO_TIME
+from ebbwatch.models.customers.ledger import (
+    ADDED,
+    CHANGED,
+    NONE,
+    SPAN,
+    Ledger,
+    Postings,
+    book,
+    compact,
+    lookup_is_full,
+    take,
+)
+from ebbwatch.models.customers.profiles import WINDOW_DAYS, describe
+from ebbwatch.models.customers.rules import LEAST_GAPS, USUAL, judge, patience_days, shop_pace
+
+SLOT_MS = 10 * MINUTE
+SLOTS = DAY // SLOT_MS
+FRESH_MS = 7 * DAY  # an older order is booked, but it is too late to raise an alert
+# Churn alerts are rationed to a daily share of a partition's customers; the rest wait their turn.
+DAILY_SHARE, LONGEST_WAIT_MS, ALERTS_AT_ONCE = 0.01, 2 * DAY, 4
+# While the whole shop is silent, nobody is overdue until this many times their patience, and then at a trickle.
+SILENT_PATIENCE, SILENT_DAILY_SHARE, SILENT_LONGEST_WAIT_MS = 4, 0.001, 14 * DAY
+LEAP_MS = SPAN - max(WINDOW_DAYS) * DAY  # folding early by less than this changes no window
+GUEST = 4  # beside what `book` returns
+
+# Each slice of the day has a chain of customers. Its links are small, so that passing over them is cheap.
+SLOT = np.dtype([("first", "<i4")])
+LINK = np.dtype([("next", "<i4"), ("due", "<i4")])  # a visit before slice number `due` has nothing to do
+NOT_DUE = 2**31 - 1
+SWEEP = np.dtype(
+    [
+        ("next", "<i8"),  # when the next slice is due
+        ("started", "?"),
+        ("visiting", "<i4"),  # where a slice was interrupted; NONE between batches
+        ("customers", "<i4"),
+        ("ration_spent_until", "<i8"),
+        ("trickle_spent_until", "<i8"),
+        ("quiet_until", "<i8"),  # the end of loaded history
+        # Folding cannot be undone, so time that the clock has leapt over does not age an order until `leapt_until`.
+        ("clock", "<i8"),
+        ("leapt", "<i8"),
+        ("leapt_until", "<i8"),
+        # Guests have no ledger. These spans keep a file that is loaded again from adding to the takings again.
+        ("guests_loaded_before", "<i8"),
+        ("guests_loaded", "<i8"),
+        ("first_live_guest", "<i8"),
+        ("last_live_guest", "<i8"),  # only from format 1, which kept no record of the guests a week before it
+        ("guests_seen", "<i8"),
+    ]
+)
+BLANK_SWEEP = {"next": NEVER, "visiting": NONE, "first_live_guest": NEVER} | dict.fromkeys(
+    ("quiet_until", "clock", "guests_loaded_before", "guests_loaded", "last_live_guest"), NO_TIME
+)
+GUEST_ORDER = np.dtype([("identity", "<i8")])  # a ring of the latest, so that an update counts once if its day moves
+GUEST_ORDERS = 1_024
+
+# What the loop tells the processor, which words the alerts.
+OVERDUE, RETURNED, GONE, UNUSUAL, MORE_UNUSUAL, SETTLED = range(6)
+NOTICE = np.dtype(
+    [(name, "<i8") for name in ("what", "customer", "time", "started", "cause", "row")]
+    + [("seen", "<f8"), ("usual", "<f8")]
+)
+MOST_NOTICES_A_STEP = 3
+
+
+class Rules(NamedTuple):
+    rule_states: Rows
+    rule_states_dirty: Bools
+    links: Rows
+    links_dirty: Bools
+    slots: Rows
+    slots_dirty: Bools
+    stale: Bools  # the customer's row in the view is out of date
+    stale_dirty: Bools
+    guests: Ints
+    guests_dirty: Bools
+    sweep: Rows
+    notices: Rows
+    profiles: Rows  # blank; beside each OVERDUE notice, the customer at that time
+    noticed: Ints  # one number: how many notices there are
+    least_silence_days: float  # infinite with no model, so that nobody is overdue
+    worth_keeping: float  # net spend in 365 days, in minor units
+
+
+@inplace_kernel
+def run(
+    ledger: Ledger, rules: Rules, postings: Postings, hashes: Ints, watermarks: Ints, results: Bytes, start: int
+) -> int:
+    """Work from row `start`; a clock beyond the last posting only fires timers.
+
+    Returns the row to go on from, which is before the end if the notices or the ledger's lookup are full.
+    """
+    sweep = rules.sweep[0]
+    for row in range(start, len(watermarks)):
+        watermark, is_order = watermarks[row], row < len(results)
+        if not sweep["started"]:  # from the earliest order, though the clock may be set only later
+            first = min(NEVER if watermark == NO_TIME else watermark, postings.time[row] if is_order else NEVER)
+            sweep["next"], sweep["started"] = min(sweep["next"], (first // SLOT_MS + 1) * SLOT_MS), watermark != NO_TIME
+            sweep["leapt"], sweep["leapt_until"] = LATEST, watermark + SPAN  # the first time is a leap from nowhere
+        _note_leap(sweep, watermark)
+        if watermark >= sweep["next"] and not _sweep(ledger, rules, watermark, is_order and postings.history[row]):
+            return row
+        if not is_order:
+            continue
+        if _full(rules) or lookup_is_full(ledger):
+            return row
+        if postings.customer[row] == NONE:
+            results[row] = GUEST
+            if postings.amount[row] and _is_new_guest(rules, postings, row, watermark):
+                take(ledger, postings.time[row], postings.amount[row], np.int64(0), watermark)
+        else:
+            results[row] = result = book(ledger, postings, row, watermark)
+            if result in (ADDED, CHANGED):
+                _apply_rules(rules, postings, row, hashes[row] % SLOTS, result == ADDED, watermark)
+    return len(watermarks)
+
+
+def rewind(sweep: Any, watermark: int) -> None:
+    sweep["next"] = min(sweep["next"], (watermark // SLOT_MS + 1) * SLOT_MS)
+    sweep["leapt"] = max(sweep["leapt"] - max(sweep["clock"] - watermark, 0), 0)
+    sweep["leapt_until"] = min(sweep["leapt_until"], watermark + SPAN)
+    for name in "clock", "ration_spent_until", "trickle_spent_until", "quiet_until":
+        sweep[name] = min(sweep[name], watermark)
+    for name in "guests_loaded", "guests_loaded_before", "last_live_guest":
+        sweep[name] = min(sweep[name], watermark)
+
+
+@subkernel
+def _note_leap(sweep: Any, watermark: int) -> None:
+    if sweep["clock"] != NO_TIME and watermark - sweep["clock"] > LEAP_MS:
+        sweep["leapt"], sweep["leapt_until"] = sweep["leapt"] + watermark - sweep["clock"], watermark + SPAN
+    elif watermark >= sweep["leapt_until"]:
+        sweep["leapt"] = 0
+    sweep["clock"] = watermark
+
+
+@subkernel
+def _is_new_guest(rules: Rules, postings: Postings, row: int, watermark: int) -> bool:
+    sweep, time, identity = rules.sweep[0], postings.time[row], postings.identity[row]
+    if postings.history[row]:
+        reached = min(time, max(watermark + DAY, sweep["quiet_until"]))  # a stray year must not close the span
+        sweep["guests_loaded"] = max(sweep["guests_loaded"], reached)
+        return bool(sweep["guests_loaded_before"] < time < sweep["first_live_guest"])
+    if time <= max(sweep["guests_loaded"], sweep["last_live_guest"] - FRESH_MS):
+        return False
+    if identity:
+        repeats = 0
+        for at in range(GUEST_ORDERS):
+            repeats += rules.guests[at] == identity
+        if repeats:
+            return False
+        at = sweep["guests_seen"] % GUEST_ORDERS
+        rules.guests[at], rules.guests_dirty[at] = identity, True
+        sweep["guests_seen"] += 1
+    sweep["first_live_guest"] = min(sweep["first_live_guest"], time)
+    return True
+
+
+@subkernel
+def _apply_rules(rules: Rules, postings: Postings, row: int, slot: int, is_new: bool, watermark: int) -> None:
+    """Take note of an order that changed the books."""
+    customer, time, amount = postings.customer[row], postings.time[row], postings.amount[row]
+    rule_state, link = rules.rule_states[customer], rules.links[customer]
+    rules.rule_states_dirty[customer] = rules.links_dirty[customer] = True
+    _mark_stale(rules, customer)
+    if not rule_state["listed"]:
+        rule_state["listed"], link["next"] = True, rules.slots[slot]["first"]
+        rules.slots[slot]["first"], rules.slots_dirty[slot] = customer, True
+        rules.sweep[0]["customers"] += 1
+    rule_state["loaded"] |= postings.history[row]
+    rule_state["fold_at"] = min(rule_state["fold_at"], time + SPAN)
+
+    if amount > 0 and rule_state["churn_open"] and time > rule_state["silent_since"]:
+        rule_state["churn_open"] = False
+        _notice(rules, np.int64(RETURNED), customer, max(time, rule_state["overdue_at"]), rule_state["overdue_at"])
+    if is_new and amount != 0 and (watermark == NO_TIME or time <= watermark + SPAN):
+        cause, seen, usual = judge(rule_state, time, amount)
+        if (
+            cause != USUAL
+            and cause != rule_state["unusual_cause"]
+            and not postings.history[row]
+            and time >= watermark - FRESH_MS
+        ):
+            now, what = max(time, watermark), MORE_UNUSUAL
+            if rule_state["unusual_cause"] == USUAL:
+                rule_state["unusual_at"], what = now, UNUSUAL
+            rule_state["unusual_cause"] = cause
+            notice = _notice(rules, what, customer, max(now, rule_state["unusual_at"]), rule_state["unusual_at"])
+            notice["cause"], notice["row"], notice["seen"], notice["usual"] = cause, row, seen, usual
+
+    due = rule_state["fold_at"]
+    if rule_state["loaded"] or rule_state["unusual_cause"] != USUAL or not is_new:
+        due = NO_TIME
+    elif rule_state["orders"] > LEAST_GAPS:
+        due = min(due, time + int(min(max(rules.least_silence_days * DAY, 2 * rule_state["gap_ms"]), SPAN)))
+    # Only a purchase that the clock has reached puts the next visit off.
+    link["due"] = _slice(due) if amount > 0 and time <= watermark else min(link["due"], _slice(due))
+
+
+@subkernel
+def _mark_stale(rules: Rules, customer: Any) -> None:
+    if not rules.stale[customer]:
+        rules.stale[customer] = rules.stale_dirty[customer] = True
+
+
+@subkernel
+def _slice(time: int) -> int:
+    return min(max(time // SLOT_MS, 0), NOT_DUE)
+
+
+@subkernel
+def _sweep(ledger: Ledger, rules: Rules, watermark: int, history: bool) -> bool:
+    """Visit the slices that are due. False if the notices filled up first."""
+    sweep = rules.sweep[0]
+    sweep["next"] = max(sweep["next"], (watermark - 2 * SPAN) // SLOT_MS * SLOT_MS)  # a leap of decades takes no longer
+    while sweep["next"] <= watermark:
+        now, customer = sweep["next"], np.int64(sweep["visiting"])
+        number = now // SLOT_MS
+        if customer == NONE:
+            customer = rules.slots[number % SLOTS]["first"]
+        while customer != NONE:
+            link = rules.links[customer]
+            if link["due"] <= number:
+                if _full(rules):
+                    sweep["visiting"] = customer
+                    return False
+                _visit(ledger, rules, customer, now, history or now <= sweep["quiet_until"])
+            customer = link["next"]
+        sweep["next"], sweep["visiting"] = now + SLOT_MS, NONE
+    return True
+
+
+@subkernel
+def _visit(ledger: Ledger, rules: Rules, customer: Any, now: int, quiet: bool) -> None:
+    rule_state = rules.rule_states[customer]
+    rules.rule_states_dirty[customer] = rules.links_dirty[customer] = True
+    # While a load is under way nothing is folded, or the rest of an old day's orders would be refused.
+    leapt = rules.sweep[0]["leapt"]
+    if rule_state["fold_at"] + leapt < now and not rule_state["loaded"]:
+        rule_state["fold_at"] = min(compact(ledger, customer, now - leapt - SPAN) + SPAN, NEVER)
+    due = min(rule_state["fold_at"] + leapt, max(rule_state["fold_at"], rules.sweep[0]["leapt_until"]))
+    if rule_state["unusual_cause"] != USUAL:
+        if now >= rule_state["unusual_at"] + DAY:
+            _notice(rules, np.int64(SETTLED), customer, now, rule_state["unusual_at"])["cause"] = rule_state[
+                "unusual_cause"
+            ]
+            rule_state["unusual_cause"] = USUAL
+        else:
+            due = now
+    if rule_state["orders"] > LEAST_GAPS:
+        due = min(due, _check_silence(ledger, rules, customer, now, quiet or rule_state["loaded"]))
+    rules.links[customer]["due"], rule_state["loaded"] = _slice(due), False
+
+
+@subkernel
+def _check_silence(ledger: Ledger, rules: Rules, customer: Any, now: int, quiet: bool) -> Any:
+    """Open or close the customer's churn alert. Returns when to look again."""
+    rule_state, sweep, item = rules.rule_states[customer], rules.sweep[0], rules.noticed[0]
+    profile = rules.profiles[item]
+    rules.profiles[item] = rules.profiles[len(rules.profiles) - 1]
+    profile["as_of"] = now
+    describe(ledger, customer, rules.profiles, item)
+    last = profile["last_purchase"]
+    # An order ahead of the clock does not count yet, but it will change the answer.
+    newest = ledger.accounts[customer]["newest"]
+    again = now if newest != NONE and ledger.entries[newest]["time"] >= now else NEVER
+
+    if rule_state["churn_open"]:
+        returned = last > rule_state["silent_since"]  # with a purchase that was booked ahead of the clock
+        if returned or now >= last + SPAN:
+            rule_state["churn_open"], when = False, max(last, rule_state["overdue_at"]) if returned else now
+            _notice(rules, RETURNED if returned else GONE, customer, when, rule_state["overdue_at"])
+            return now
+        return min(again, last + SPAN)
+
+    patience = patience_days(profile, rules.least_silence_days)
+    if rule_state["silent_since"] == last or patience * DAY > SPAN:
+        return again
+    if now < last + patience * DAY:
+        return min(again, last + int(patience * DAY))
+    if profile["recent_spend"][2] < rules.worth_keeping:
+        return again
+    short_by = int(patience * DAY - (now - last) * shop_pace(ledger, last, now))
+    if short_by > 0 and now < last + SILENT_PATIENCE * patience * DAY:
+        return min(again, now + short_by, last + int(SILENT_PATIENCE * patience * DAY))
+    if not quiet:
+        if not _take_from_rate_limit(sweep, now, short_by > 0):
+            return min(again, now + max(short_by, 0))
+        rule_state["churn_open"], rule_state["overdue_at"] = True, now
+        _notice(rules, np.int64(OVERDUE), customer, now, now)["usual"] = patience
+    rule_state["silent_since"] = last
+    return min(again, last + SPAN)
+
+
+@subkernel
+def _take_from_rate_limit(sweep: Any, now: int, shop_is_silent: bool) -> bool:
+    customers = 2.0 ** int(math.log2(sweep["customers"]))  # in steps, so that one more customer moves nobody's alert
+    if shop_is_silent:
+        if now < sweep["trickle_spent_until"]:
+            return False
+        wait = min(int(DAY / SILENT_DAILY_SHARE / customers), SILENT_LONGEST_WAIT_MS)
+        sweep["trickle_spent_until"] = now + wait
+        return True
+    wait = min(int(DAY / DAILY_SHARE / customers), LONGEST_WAIT_MS)
+    if now + max(DAY, ALERTS_AT_ONCE * wait) <= sweep["ration_spent_until"]:
+        return False
+    sweep["ration_spent_until"] = max(sweep["ration_spent_until"], now) + wait
+    return True
+
+
+@subkernel
+def _full(rules: Rules) -> bool:
+    return bool(rules.noticed[0] + MOST_NOTICES_A_STEP >= len(rules.notices))
+
+
+@subkernel
+def _notice(rules: Rules, what: Any, customer: int, time: int, started: int) -> Any:
+    notice = rules.notices[rules.noticed[0]]
+    notice["what"], notice["customer"], notice["time"], notice["started"] = what, customer, time, started
+    rules.noticed[0] += 1
+    return notice

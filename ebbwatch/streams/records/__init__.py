@@ -1,0 +1,1 @@
+"""Records of any table, scored with a table model."""

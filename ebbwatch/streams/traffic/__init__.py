@@ -1,0 +1,1 @@
+"""Traffic: readings in, alerts out."""

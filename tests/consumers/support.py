@@ -1,0 +1,177 @@
+"""What the operations tests share: a processor that raises alerts to order, workers in threads, and a receiver."""
+
+import json
+import threading
+import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+from confluent_kafka import TopicPartition
+from confluent_kafka.admin import AdminClient
+from prometheus_client.parser import text_string_to_metric_families
+
+from ebbwatch.consumers.metrics import exposition
+from ebbwatch.consumers.worker import Worker
+from ebbwatch.engine.processor import Effects, Processor, Setup
+from ebbwatch.events.alerts import Alert
+from ebbwatch.events.decoding import ORDERS
+from ebbwatch.events.schemas import Control
+from ebbwatch.events.sensors import SensorMap
+from ebbwatch.log.cluster import confluent_config
+from ebbwatch.producers.frames import send_frame
+from ebbwatch.producers.publisher import open_publisher
+from ebbwatch.settings import Settings
+from ebbwatch.state import open_store, queries
+from ebbwatch.state.registry import Registry
+from tests.support import NOON, drain, messages_in
+
+SECRET = "whsec_" + "c2VjcmV0" * 4
+
+
+class Scripted(Processor):
+    """Applies every event, and raises the alert that a control describes."""
+
+    stream = ORDERS
+
+    def process(self, events, watermark):
+        return Effects(outcomes=np.zeros(len(events), np.uint8))
+
+    def control(self, control, watermark):
+        told = {"score": 1, "summary": "Something happened.", "evidence": {}}
+        return Effects([Alert.of(entity=control.entity, time_ms=control.time, **told, **control.details)])
+
+
+def raise_alert(settings, entity, status="open", *, kind="traffic.incident", severity="critical", ago_s=0):
+    details = {"kind": kind, "status": status, "severity": severity, "started_ms": NOON}
+    with open_publisher(settings, "orders") as publisher:
+        publisher.send_control(Control("alert", entity, int((time.time() - ago_s) * 1000), details), [0])
+
+
+def changed(settings, **changes):
+    return Settings(**settings.model_dump(exclude_unset=True) | changes)
+
+
+@contextmanager
+def running(settings, stream="orders", setup=None, **options):
+    """A worker on a thread. An error that ends it is in `worker.failure`, and fails the test unless it is cleared."""
+
+    def run():
+        try:
+            worker.run()
+        except Exception as error:
+            worker.failure = error
+
+    with Worker(settings, stream, setup or Setup(), **options) as worker:
+        worker.failure = None
+        thread = threading.Thread(target=run)
+        thread.start()
+        try:
+            yield worker
+        finally:
+            worker.stopping.set()
+            thread.join()
+            if worker.failure:
+                raise worker.failure
+
+
+def produce(cli, settings, stream, frame):
+    frame.write_csv("produced.csv")
+    cli("produce", stream, "produced.csv", settings=settings)
+
+
+def send_rows(settings, stream, frame, sensors=None):
+    """In the order given, and with no closing tick, as an application sends them."""
+    with open_publisher(settings, stream) as publisher:
+        send_frame(publisher, stream, frame, sensors or SensorMap())
+
+
+def consume(settings, stream, setup):
+    alerts = []
+    drain(settings, stream, setup, on_alerts=alerts.extend)
+    return alerts
+
+
+def sensor_health(settings):
+    with open_store(settings) as store:
+        rows = [
+            json.loads(row)
+            for partition_id in Registry(store).partition_ids("traffic")
+            for row in store.view(partition_id, "sensors").values()
+        ]
+    assert len(rows) == len({row["sensor_id"] for row in rows}), "a sensor is shown by two partitions"
+    return {row["sensor_id"]: row["health"] for row in rows}
+
+
+def all_metadata(settings, stream="orders"):
+    with open_store(settings) as store:
+        return queries.read_metadata(store, stream)
+
+
+def counts(settings, stream="orders"):
+    return {outcome: count for outcome, count in queries.total_counts(all_metadata(settings, stream)).items() if count}
+
+
+def topic(settings, name):
+    """Every key and value in a topic."""
+    return [((message.key() or b"").decode(), message.value()) for message in messages_in(settings, name)]
+
+
+def expire(settings, before_offset):
+    """Delete the first orders of partition 0, as retention does."""
+    admin = AdminClient(confluent_config(settings))
+    done(admin.delete_records([TopicPartition(settings.topic("orders"), 0, before_offset)]))
+
+
+def done(futures):
+    for future in futures.values():
+        future.result()
+
+
+def samples(*workers):
+    families = text_string_to_metric_families(exposition(workers).decode())
+    return [sample for family in families for sample in family.samples if sample.name.startswith("ebbwatch_")]
+
+
+def metric(worker, name, **labels):
+    found = [each for each in samples(worker) if each.name == f"ebbwatch_{name}"]
+    return sum(each.value for each in found if labels.items() <= each.labels.items())
+
+
+class Receiver(ThreadingHTTPServer):
+    """Takes POSTs on loopback. `answers` are given first, as status and headers; `gate` holds every answer back.
+
+    `refuses` may give a status for a body, or "hang up".
+    """
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Receiving)
+        self.url = f"http://127.0.0.1:{self.server_port}/hook-token"
+        self.requests, self.accepted, self.answers, self.status = [], [], [], 204
+        self.gate, self.refuses = threading.Event(), lambda _: None
+        self.gate.set()
+
+    def told(self):
+        return [(alert["entity"], alert["status"]) for alert in self.accepted]
+
+
+class _Receiving(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["content-length"]))
+        if len(body) < int(self.headers["content-length"]):  # the sender was killed
+            return
+        self.server.requests.append((time.monotonic(), self.headers, body))
+        self.server.gate.wait()
+        status, headers = self.server.answers.pop(0) if self.server.answers else (self.server.status, {})
+        status = self.server.refuses(body) or status
+        if status == "hang up":
+            return
+        if status < 300:
+            self.server.accepted.append(json.loads(body))
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass

@@ -1,0 +1,1 @@
+from tests.streams.traffic.conftest import model, road  # noqa: F401
