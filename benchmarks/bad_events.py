@@ -11,7 +11,7 @@ from ebbwatch.consumers.worker import Worker
 from ebbwatch.demo.shop import simulate_shop
 from ebbwatch.engine.processor import Setup
 from ebbwatch.events.times import to_ms
-from ebbwatch.producers.publisher import open_publisher
+from ebbwatch.log import open_publisher
 from ebbwatch.settings import Settings
 
 BATCH_EVENTS, BATCHES = 1_000, 100

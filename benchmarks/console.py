@@ -27,9 +27,9 @@ from ebbwatch.demo.roads import simulate_roads
 from ebbwatch.demo.shop import simulate_shop
 from ebbwatch.engine.processor import Setup
 from ebbwatch.events.times import DAY, HOUR, to_ms
+from ebbwatch.log import open_publisher
 from ebbwatch.offline.customers.training import train
 from ebbwatch.producers.frames import send_closing_tick, send_frame
-from ebbwatch.producers.publisher import open_publisher
 from ebbwatch.settings import Settings
 
 NOW = to_ms("2026-03-11") + 15 * HOUR

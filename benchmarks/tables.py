@@ -24,7 +24,6 @@ from ebbwatch.cli.output import print_table
 from ebbwatch.demo.records import simulate_records
 from ebbwatch.engine.partition import Partition
 from ebbwatch.engine.processor import Setup
-from ebbwatch.events.decoding import RECORDS
 from ebbwatch.events.files import read_table, write_frame
 from ebbwatch.offline.estimators import Stack, WeightedForest
 from ebbwatch.offline.export import to_predictor
@@ -35,6 +34,7 @@ from ebbwatch.offline.tables.predict import predict_table
 from ebbwatch.offline.tables.screening import screen
 from ebbwatch.offline.tables.train import train_table
 from ebbwatch.streams.records.processor import RecordsProcessor
+from ebbwatch.streams.records.spec import RECORDS
 
 TARGETS = {
     "bank_churn": "churn",

@@ -14,7 +14,6 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 
 from ebbwatch.engine.partition import Partition
 from ebbwatch.engine.processor import Outcome, Setup
-from ebbwatch.events.columns import Readings
 from ebbwatch.events.files import ReadOptions, read_incidents, read_readings, read_sensors
 from ebbwatch.events.texts import Texts
 from ebbwatch.events.times import DAY, MINUTE, to_ms
@@ -23,6 +22,7 @@ from ebbwatch.offline.traffic.detect import detect
 from ebbwatch.offline.traffic.scoring import Incidents, judge
 from ebbwatch.offline.traffic.train import train
 from ebbwatch.streams.traffic.processor import TrafficProcessor
+from ebbwatch.streams.traffic.spec import TRAFFIC
 
 SPLIT = "2024-03-18"
 NAB_FALSE_COST = 0.11
@@ -78,7 +78,7 @@ def disorder(data):
     folder = data / "corridor_1"
     readings, sensors = read_readings(folder / "readings.csv.gz").frame, read_sensors(folder / "sensors.csv")
     incidents = Incidents.of_log(read_incidents(folder / "incidents.csv"), sensors)
-    events, upload_ms = Readings.of_frame(readings), 15 * MINUTE
+    events, upload_ms = TRAFFIC.of_frame(readings), 15 * MINUTE
     turn_ms = sensors.find(events.entity) * upload_ms // len(sensors)
     period = events.time[0], events.time[-1], len(sensors) * (events.time[-1] - events.time[0]) / DAY
     for name, arrival in {

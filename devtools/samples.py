@@ -19,7 +19,7 @@ import polars as pl
 from devtools.servers import Redis
 from ebbwatch.engine.engine import Engine
 from ebbwatch.engine.processor import Setup
-from ebbwatch.engine.processors import processor_for
+from ebbwatch.events.stream import STREAMS
 from ebbwatch.events.times import DAY, now_ms, to_ms
 from ebbwatch.log.port import Messages
 from ebbwatch.models import folder
@@ -34,7 +34,7 @@ START_MS = to_ms("2024-03-04")
 
 def go_on(store: Store, stream: str, messages: list[bytes], model: Model | None = None) -> dict[str, Any]:
     """Feed a stream of one partition, and give the results that do not hang on the last digits of a score."""
-    engine = Engine(processor_for(stream), store, Setup(model), 1)
+    engine = Engine(STREAMS[stream].processor(), store, Setup(model), 1)
     offset = max(engine.claim(0), 0)
     end = offset + len(messages)
     arrivals_ms = np.full(len(messages), START_MS + offset if stream == "records" else now_ms())  # a record's time

@@ -21,10 +21,6 @@ from ebbwatch.errors import EbbwatchError
 from ebbwatch.zones import check_timezone
 
 SITE_FIELDS = ("timezone", "holidays", "currency", "rates", "false_alerts_per_day")
-ALERT_KINDS = (
-    *("traffic.incident", "traffic.anomaly", "traffic.sensor_fault", "feed.late"),
-    *("customer.churn_risk", "customer.unusual_order", "record.flagged", "feed.silent", "model.drift"),
-)
 
 
 class Route(BaseModel):
@@ -63,9 +59,11 @@ class Route(BaseModel):
     @field_validator("kinds")
     @classmethod
     def _known_kinds(cls, patterns: list[str]) -> list[str]:
+        from ebbwatch.events.stream import STREAMS
+
         for pattern in patterns:
-            if not fnmatch.filter(ALERT_KINDS, pattern):
-                raise ValueError(f"{pattern!r} matches no kind of alert; they are {', '.join(ALERT_KINDS)}")
+            if not fnmatch.filter(STREAMS.alert_kinds, pattern):
+                raise ValueError(f"{pattern!r} matches no kind of alert; they are {', '.join(STREAMS.alert_kinds)}")
         return patterns
 
 

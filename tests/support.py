@@ -9,13 +9,12 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 
 from ebbwatch.consumers.worker import Worker
 from ebbwatch.engine.processor import Setup
-from ebbwatch.events.sensors import SensorMap
+from ebbwatch.events.sensors import SensorMap, partitions_of
 from ebbwatch.events.texts import Texts
 from ebbwatch.events.times import now_ms, to_ms
+from ebbwatch.log import open_publisher
 from ebbwatch.log.cluster import confluent_config, topic_partitions
 from ebbwatch.log.port import Messages
-from ebbwatch.producers.publisher import open_publisher
-from ebbwatch.producers.routing import partitions_of
 
 NOON = to_ms("2024-03-04T12:00")
 

@@ -13,9 +13,9 @@ from pathlib import Path
 from benchmarks.stream import latency, workloads
 from benchmarks.stream.contenders import PEERS, drain, peer_python
 from devtools.servers import Kafka, Redis
+from ebbwatch.log import open_publisher
 from ebbwatch.log.cluster import ensure_topic
 from ebbwatch.producers.frames import send_closing_tick, send_frame
-from ebbwatch.producers.publisher import open_publisher
 from ebbwatch.settings import Settings
 
 CONTENDERS = ("ebbwatch", "limit", *PEERS)

@@ -11,8 +11,8 @@ import redis
 from ebbwatch.consumers.service import tuned_interpreter
 from ebbwatch.consumers.worker import Worker
 from ebbwatch.engine.processor import Setup
-from ebbwatch.events.schemas import TICK, Control
-from ebbwatch.producers.publisher import open_publisher
+from ebbwatch.events.controls import TICK, Control
+from ebbwatch.log import open_publisher
 from ebbwatch.settings import Settings
 from ebbwatch.streams.orders.loop import SLOT_MS, SLOTS
 

@@ -3,6 +3,7 @@
 import gc
 import logging
 import sys
+from typing import Annotated
 
 import typer
 
@@ -23,6 +24,21 @@ app.add_typer(table.app, name="table")
 app.add_typer(streams.app)
 app.add_typer(serve.app)
 app.add_typer(ops.app)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"ebbwatch {version('ebbwatch')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _flags(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -25,7 +25,7 @@ Encoding = Annotated[str | None, _flag("For text that is not UTF-8, UTF-16 or Wi
 Sheet = Annotated[str | None, _flag("The sheet of a workbook.", metavar="NAME")]
 Dates = Annotated[Literal["day-first", "month-first", "year-first"] | None, _flag("How to read 01/02/2024.")]
 Decimal = Annotated[Literal["point", "comma"] | None, _flag("The decimal mark: how to read 1.234.")]
-DeadLetters = Annotated[Path | None, _flag("Keep every row that is set aside, with its reason.", metavar="F.jsonl")]
+Rejects = Annotated[Path | None, _flag("Keep every row that is set aside, with its reason.", metavar="F.jsonl")]
 SharedIds = Annotated[Literal["lines", "orders"] | None, _flag("What rows with the same order id are.")]
 Wide = Annotated[str | None, _flag("The file has a column of this measure for each sensor.", metavar="MEASURE")]
 SpeedUnit = Annotated[Literal["kmh", "mph"] | None, _flag("The unit of the file's speeds. kmh.")]
@@ -44,7 +44,7 @@ def table_flags(
     sheet: Sheet = None,
     dates: Dates = None,
     decimal: Decimal = None,
-    rejects: DeadLetters = None,
+    rejects: Rejects = None,
 ) -> "ReadOptions":
     return _options(**locals())
 
@@ -56,7 +56,7 @@ def order_flags(
     dates: Dates = None,
     decimal: Decimal = None,
     rows: SharedIds = None,
-    rejects: DeadLetters = None,
+    rejects: Rejects = None,
 ) -> "ReadOptions":
     return _options(**locals())
 
@@ -70,7 +70,7 @@ def reading_flags(
     wide: Wide = None,
     speed_unit: SpeedUnit = None,
     occupancy_unit: OccupancyUnit = None,
-    rejects: DeadLetters = None,
+    rejects: Rejects = None,
 ) -> "ReadOptions":
     return _options(**locals())
 
@@ -85,6 +85,6 @@ def any_file_flags(
     wide: Wide = None,
     speed_unit: SpeedUnit = None,
     occupancy_unit: OccupancyUnit = None,
-    rejects: DeadLetters = None,
+    rejects: Rejects = None,
 ) -> "ReadOptions":
     return _options(**locals())

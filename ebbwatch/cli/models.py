@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument
 
-from ebbwatch.cli.options import AsJson, server_flags, with_flags
+from ebbwatch.cli.options import AsJson, known_stream, server_flags, with_flags
 from ebbwatch.cli.output import note, print_json, print_table
-from ebbwatch.events.names import StreamName
 
 if TYPE_CHECKING:
     from ebbwatch.consumers.rollout import ModelChange
@@ -34,7 +33,7 @@ def use(
 @with_flags(settings=server_flags)
 def rollback(
     settings: "Settings",
-    stream: Annotated[StreamName | None, Argument(metavar="[traffic|orders|records]")] = None,
+    stream: Annotated[str | None, Argument(metavar="[traffic|orders|records]", callback=known_stream)] = None,
     as_json: AsJson = False,
 ) -> None:
     """Go back to the model that was in use before."""

@@ -8,11 +8,10 @@ from typer import Argument, Option
 
 from ebbwatch.cli.files import order_flags
 from ebbwatch.cli.models import models
-from ebbwatch.cli.options import AsJson, ModelFolder, SensorsFile, server_flags, stream_flags, with_flags
+from ebbwatch.cli.options import AsJson, ModelFolder, SensorsFile, StreamName, server_flags, stream_flags, with_flags
 from ebbwatch.cli.output import counts_line, note, print_json, write_alerts
 from ebbwatch.cli.set_aside import refused, rejects
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.names import StreamName
 
 if TYPE_CHECKING:
     from ebbwatch.events.files import ReadOptions
@@ -27,7 +26,7 @@ app.add_typer(models, name="models")
 @app.command()
 @with_flags(settings=stream_flags)
 def consume(
-    stream: Annotated[StreamName, Argument(metavar="traffic|orders|records")],
+    stream: StreamName,
     settings: "Settings",
     model: ModelFolder = None,
     sensors: SensorsFile = None,
@@ -54,9 +53,12 @@ def consume(
         from ebbwatch.consumers.endpoint import serving_metrics
         from ebbwatch.consumers.worker import Worker
         from ebbwatch.engine.processor import Setup
+        from ebbwatch.events.stream import STREAMS
         from ebbwatch.models.folder import Model
         from ebbwatch.streams.records.scores_file import ScoresFile
 
+        if sensors and not STREAMS[stream].uses_sensor_map:
+            raise EbbwatchError("--sensors is for traffic. Leave it out.")
         sensor_map, scores_file = None, ScoresFile(scores, stream) if scores else None
         if sensors:
             from ebbwatch.events.files import ReadOptions, read_sensors
@@ -95,7 +97,7 @@ def doctor(settings: "Settings", model: ModelFolder = None, as_json: AsJson = Fa
 @app.command()
 @with_flags(settings=server_flags, options=order_flags)
 def repair(
-    stream: Annotated[Literal["traffic", "orders"], Argument(metavar="traffic|orders")],
+    stream: StreamName,
     settings: "Settings",
     options: "ReadOptions",
     files: Annotated[
@@ -107,19 +109,12 @@ def repair(
     """Undo what a wrong date did to a stream's state, as `doctor` reports it."""
     from ebbwatch.consumers import repair as job
     from ebbwatch.events.times import to_ms
-    from ebbwatch.streams.orders.commands import load
 
-    if files and stream != "orders":
-        raise EbbwatchError("Files are for orders. Leave them out.")
-    restore = (lambda: load(settings, files, options).sent) if files else None
-    done = job.repair(settings, stream, to_ms(to, settings.timezone or "UTC") if to else None, restore)
+    done = job.repair(settings, stream, to_ms(to, settings.timezone or "UTC") if to else None, files, options)
     if as_json:
         print_json(done)
     else:
-        books = f" Sent {done.restored:,} orders and {done.replayed:,} rejects again." if stream == "orders" else ""
-        note(f"Rewound {done.rewound} partitions.{books}")
-    if done.customers:
-        note(job.compacted_too_early(done.customers))
+        note(" ".join([f"Rewound {done.rewound} partitions, and sent {done.resent:,} events again.", done.left or ""]))
 
 
 def _given(**flags: str | None) -> dict[str, str]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, BadParameter, Option
 
 from ebbwatch.errors import EbbwatchError
 
@@ -15,6 +15,16 @@ if TYPE_CHECKING:
 
 Command = Callable[..., None]
 
+
+def known_stream(name: str | None) -> str | None:
+    from ebbwatch.events.stream import STREAMS
+
+    if name is not None and name not in STREAMS:
+        raise BadParameter(f"{name!r} is not one of {', '.join(STREAMS)}.")
+    return name
+
+
+StreamName = Annotated[str, Argument(metavar="traffic|orders|records", callback=known_stream)]
 AsJson = Annotated[bool, Option("--json", help="Print the summary as JSON.")]
 ModelFolder = Annotated[Path | None, Option("--model", metavar="DIR", help="A folder that `train` wrote.")]
 NewModelFolder = Annotated[Path, Option("--model", metavar="DIR", help="The folder to write.")]

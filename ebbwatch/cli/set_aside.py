@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from ebbwatch.cli.options import AsJson, server_flags, with_flags
+from ebbwatch.cli.options import AsJson, known_stream, server_flags, with_flags
 from ebbwatch.cli.output import note, print_json
-from ebbwatch.events.names import StreamName
 
 if TYPE_CHECKING:
     from ebbwatch.settings import Settings
@@ -15,7 +14,9 @@ if TYPE_CHECKING:
 rejects = typer.Typer(help="Events that were set aside, with their reasons.", no_args_is_help=True)
 refused = typer.Typer(help="Alerts that a receiver would not take.", no_args_is_help=True)
 
-AnyStream = Annotated[StreamName | None, Argument(metavar="[traffic|orders|records]", help="All, if left out.")]
+AnyStream = Annotated[
+    str | None, Argument(metavar="[traffic|orders|records]", callback=known_stream, help="All, if left out.")
+]
 Reason = Annotated[str, Option(metavar="TEXT", help="Only those whose reason holds this text.")]
 Destination = Annotated[str | None, Option(metavar="NAME", help="Only this receiver's, as `list` names it.")]
 

@@ -7,10 +7,18 @@ import typer
 from typer import Argument, Option
 
 from ebbwatch.cli.files import any_file_flags
-from ebbwatch.cli.options import AsJson, SensorsFile, Timezone, pairs, server_flags, with_flags
+from ebbwatch.cli.options import (
+    AsJson,
+    SensorsFile,
+    StreamName,
+    Timezone,
+    known_stream,
+    pairs,
+    server_flags,
+    with_flags,
+)
 from ebbwatch.cli.output import note, print_json, progress_bar, spare_inputs
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.names import StreamName
 
 if TYPE_CHECKING:
     from ebbwatch.events.files import ReadOptions
@@ -22,7 +30,7 @@ app = typer.Typer()
 @app.command()
 @with_flags(settings=server_flags, options=any_file_flags)
 def produce(
-    stream: Annotated[StreamName, Argument(metavar="traffic|orders|records")],
+    stream: StreamName,
     settings: "Settings",
     options: "ReadOptions",
     files: Annotated[list[Path] | None, Argument(metavar="[FILE]...", help="- is standard input.")] = None,
@@ -37,6 +45,7 @@ def produce(
 ) -> None:
     """Send files or simulated events to a stream, in order of time."""
     from ebbwatch.events.files import read_sensors
+    from ebbwatch.events.stream import STREAMS
     from ebbwatch.models.folder import Model
     from ebbwatch.producers import produce as jobs
     from ebbwatch.settings import load_settings
@@ -44,7 +53,7 @@ def produce(
     if bool(files) == simulate:
         raise EbbwatchError("Name the files to send, or give --simulate, but not both.")
     spare_inputs([*(files or ()), sensors], options.rejects)
-    if sensors and stream != "traffic":
+    if sensors and not STREAMS[stream].uses_sensor_map:
         raise EbbwatchError("--sensors is for traffic. Leave it out.")
     if timezone:
         settings = load_settings(**settings.model_dump(exclude_unset=True) | {"timezone": timezone})
@@ -78,7 +87,7 @@ def bridge(
         list[str] | None, Option("--field", "--column", metavar="FIELD=PATH", help="Where a field is: customer.id.")
     ] = None,
     stream: Annotated[
-        StreamName | None, Option(help="What the messages are. Readings and orders are told apart.")
+        str | None, Option(callback=known_stream, help="What the messages are. Readings and orders are told apart.")
     ] = None,
     sensors: SensorsFile = None,
     drain: Annotated[bool, Option("--drain", help="Stop at the end of the topic.")] = False,

@@ -5,23 +5,21 @@ from contextlib import suppress
 
 import msgspec
 
-from ebbwatch.consumers.inbox_source import AlreadyRunningError
 from ebbwatch.consumers.outbox.retry_queue import erase_refused
 from ebbwatch.consumers.worker import Worker
 from ebbwatch.engine.processor import Setup
-from ebbwatch.engine.processors import processor_for
 from ebbwatch.engine.stored import partition_of, stored_setup
-from ebbwatch.events.schemas import ERASE, Control
-from ebbwatch.log.cluster import Cluster
-from ebbwatch.log.local import LocalLog, embedded
-from ebbwatch.producers.publisher import open_publisher
+from ebbwatch.events.controls import ERASE, Control
+from ebbwatch.log import open_publisher
+from ebbwatch.log.local import AlreadyRunningError, embedded
+from ebbwatch.log.port import lags
 from ebbwatch.producers.translators.order_book import forget_customer
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store
 from ebbwatch.state.erased import note_erased
 from ebbwatch.state.metadata import ALERTS_QUEUE
 from ebbwatch.state.registry import Registry
-from ebbwatch.state.store import PartitionId, Store
+from ebbwatch.state.store import PartitionId
 
 WAIT_SECONDS = 5.0
 
@@ -32,9 +30,7 @@ def submit(
     """Send a control to `partitions`, or to its entity's. True once it is committed; False if it is still queued."""
     with open_store(settings, create=False) as store:
         if partitions is None:
-            partitions = [
-                partition_of(store, processor_for(stream), control.entity, stored_setup(store, stream)).partition
-            ]
+            partitions = [partition_of(store, stream, control.entity, stored_setup(store, stream).sensors).partition]
         if control.action == ERASE:
             control = msgspec.structs.replace(control, details={"key": Registry(store).secret()})
             forget_customer(store, control.entity)
@@ -52,13 +48,6 @@ def submit(
     return committed
 
 
-def log_ends(settings: Settings, store: Store, stream: str) -> dict[int, int]:
-    partitions = len(Registry(store).partition_ids(stream))
-    if settings.kafka:
-        return Cluster(settings).offsets(settings.topic(stream), partitions, at_end=True)
-    return {number: LocalLog(store, stream).end(number) for number in range(partitions)}
-
-
 def wait_for_commit(settings: Settings, stream: str, ends: dict[int, int], wait_s: float = WAIT_SECONDS) -> bool:
     """Whether the offsets were reached before `wait_s` passed with no progress.
 
@@ -71,14 +60,10 @@ def wait_for_commit(settings: Settings, stream: str, ends: dict[int, int], wait_
         ):
             worker.delivery.keeps_alerts = True
             worker.run(drain=True)
-    partition_ids = [PartitionId(stream, number) for number in ends]
     with open_store(settings) as store:
         left_before, deadline = None, 0.0
         while True:
-            all_metadata = store.checkpoints(partition_ids)
-            left = sum(
-                max(0, end - max(metadata.offset, 0)) for metadata, end in zip(all_metadata, ends.values(), strict=True)
-            )
+            left = sum(lags(ends, store.checkpoints(Registry(store).partition_ids(stream))))
             if left != left_before:
                 left_before, deadline = left, time.monotonic() + wait_s
             if not left or time.monotonic() >= deadline:

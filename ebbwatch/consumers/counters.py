@@ -5,8 +5,8 @@ from bisect import bisect_left
 from collections import Counter
 from typing import Any
 
+from ebbwatch.engine.engine import Committed
 from ebbwatch.engine.partition import OUTCOMES
-from ebbwatch.engine.pipeline import Committed
 from ebbwatch.engine.task import Task
 
 LATENCY_BOUNDS_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0, 30.0, 300.0)

@@ -11,25 +11,25 @@ from typing import Literal
 from urllib.parse import urlsplit
 
 from ebbwatch.consumers.outbox.retry_queue import read_refused
-from ebbwatch.consumers.repair import assess, compacted_too_early
+from ebbwatch.consumers.repair import damage
 from ebbwatch.consumers.resume import disagreement, mismatch
 from ebbwatch.consumers.rollout import check_model
-from ebbwatch.consumers.source import EndOffsets
 from ebbwatch.engine.engine import check_partition_count
 from ebbwatch.engine.stored import Setups
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.decoding import STREAMS
-from ebbwatch.events.times import NO_TIME, now_ms, to_datetime
+from ebbwatch.events.stream import STREAMS
+from ebbwatch.events.times import now_ms
 from ebbwatch.events.timing import TOLERANCE_MS
 from ebbwatch.log.cluster import BROKERS_STAMP, STAMP_SETTING, Cluster, senders_stamp
 from ebbwatch.log.local import embedded
+from ebbwatch.log.port import EndOffsets, lags
 from ebbwatch.models.folder import Model
 from ebbwatch.settings import Route, Settings
 from ebbwatch.state import is_file_name, is_redis, open_store, queries
 from ebbwatch.state.metadata import ALERTS_QUEUE, ARCHIVE_QUEUE, Metadata
 from ebbwatch.state.redis_store import RedisStore
 from ebbwatch.state.registry import Registry
-from ebbwatch.state.store import Store
+from ebbwatch.state.store import Checkpoint, Store
 
 LEAST_FREE_BYTES = 1 << 30
 FULL_RATIO = 0.8
@@ -140,7 +140,7 @@ class _Doctor:
         counts = queries.total_counts(all_metadata)
         yield "ok", f"{sum(counts.values()):,} events so far, {counts.get('rejected', 0):,} of them rejected."
         if self._cluster and self._settings.topic(stream) in self._topics:
-            yield from self._position(self._cluster, stream, all_metadata, [each.offset for each in checkpoints])
+            yield from self._position(self._cluster, stream, all_metadata, checkpoints)
         if any(metadata.gap_at_s for metadata in all_metadata):
             missed = sum(metadata.missed for metadata in all_metadata)
             yield "warning", f"The state has a gap, of {missed:,} messages or more. See EbbwatchGap in the runbook."
@@ -162,25 +162,15 @@ class _Doctor:
         for model_id in filter(None, models):
             check_model(self._store, Registry(self._store).model(model_id))
             yield "ok", f"Model {model_id} loads and scores."
-        if models == {None} and stream == "orders":
+        if models == {None} and STREAMS[stream].publishes_scores:
             yield "warning", "With no model, customers get totals and no scores. Run `ebbwatch models use DIR`."
 
     def time(self, stream: str) -> Verdicts:
-        if not self._store or stream == "records" or not (all_metadata := queries.read_metadata(self._store, stream)):
+        if not self._store or not (all_metadata := queries.read_metadata(self._store, stream)):
             return
-        damage, command = assess(self._store, stream), f"ebbwatch repair {stream}"
-        if damage.rewinds:
-            yield (
-                "error",
-                f"A wrong date has taken {len(damage.rewinds)} of {len(all_metadata)} partitions as far as "
-                f"{to_datetime(damage.furthest_ms):%Y-%m-%d %H:%M} UTC, which spoils their results. Run `{command}`.",
-            )
-        elif damage.customers:
-            yield "error", compacted_too_early(damage.customers)
-        if (
-            max((metadata.clock for metadata in all_metadata if metadata.simulated), default=NO_TIME)
-            > now_ms() + TOLERANCE_MS
-        ):
+        if found := damage(self._store, stream):
+            yield "error", found
+        if any(each.simulated and each.clock > now_ms() + TOLERANCE_MS for each in all_metadata):
             yield "warning", "A simulation has run ahead of the clock here. Use another namespace for real events."
 
     def refused(self) -> Verdicts:
@@ -193,18 +183,20 @@ class _Doctor:
         check_model(self._store, model)
         yield "ok", f"{folder} holds {model.manifest.stream} model {model.id}, which loads and scores."
 
-    def _position(self, cluster: Cluster, stream: str, all_metadata: list[Metadata], offsets: list[int]) -> Verdicts:
+    def _position(
+        self, cluster: Cluster, stream: str, all_metadata: list[Metadata], checkpoints: list[Checkpoint]
+    ) -> Verdicts:
         topic = self._settings.topic(stream)
         topic_id, partitions = cluster.describe(topic)
         check_partition_count(stream, partitions, len(all_metadata))
         end_offsets = EndOffsets(topic_id, cluster.offsets(topic, partitions, at_end=True))
         starts = cluster.offsets(topic, partitions, at_end=False)
-        for number, (metadata, offset) in enumerate(zip(all_metadata, offsets, strict=True)):
-            if cause := disagreement(metadata.topic_id, offset, number, end_offsets):
+        for number, (metadata, checkpoint) in enumerate(zip(all_metadata, checkpoints, strict=True)):
+            if cause := disagreement(metadata.topic_id, checkpoint.offset, number, end_offsets):
                 raise EbbwatchError(mismatch(topic, number, cause))
-        if lost := sum(max(0, starts[number] - max(offset, 0)) for number, offset in enumerate(offsets)):
+        if lost := sum(lags(starts, checkpoints)):
             yield "error", f"Retention has deleted {lost:,} unread messages. Start a consumer before more go."
-        if lag := sum(end_offsets.ends[number] - max(offset, starts[number]) for number, offset in enumerate(offsets)):
+        if lag := sum(lags(end_offsets.ends, checkpoints)) - lost:
             yield "ok", f"{lag:,} messages wait for a consumer."
 
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ebbwatch.consumers.source import EndOffsets, LogReader
 from ebbwatch.engine.engine import Engine
 from ebbwatch.errors import EbbwatchError
+from ebbwatch.log.port import EndOffsets, LogReader, lags
 from ebbwatch.state.metadata import Metadata
 from ebbwatch.state.store import PartitionId
 
@@ -78,20 +78,19 @@ class HealthSampler:
         mine = [partition.partition_id for partition in owned.values()]
         depths = {queue: sum(store.outbox_depths(queue, mine)) for queue in self._queues}
         end_offsets, now = self._source.end_offsets(), time.monotonic()
-        offsets = [max(checkpoint.offset, 0) for checkpoint in checkpoints]
-        lags = [max(0, end_offsets.ends.get(number, 0) - offset) for number, offset in enumerate(offsets)]
+        offsets, behind = [checkpoint.offset for checkpoint in checkpoints], lags(end_offsets.ends, checkpoints)
         stuck = {}
-        for number in set(self._source.assigned) & set(range(len(lags))):
-            if lags[number]:
+        for number in set(self._source.assigned) & set(range(len(behind))):
+            if behind[number]:
                 before = self._stuck.get(number)
                 stuck[number] = before if before and before[0] == offsets[number] else (offsets[number], now)
         all_metadata = [Metadata.decode(checkpoint.metadata) for checkpoint in checkpoints]
-        is_current = all(offset >= self.sample.end_offsets.ends.get(number, 0) for number, offset in enumerate(offsets))
+        is_current = not any(lags(self.sample.end_offsets.ends, checkpoints))
         self.sample = Sample(
             now,
             end_offsets,
             all_metadata,
-            lags,
+            behind,
             depths,
             is_current and all(metadata.counts for metadata in all_metadata),
         )

@@ -16,8 +16,7 @@ from ebbwatch.consumers.monitor import LEASE
 from ebbwatch.consumers.worker import Worker
 from ebbwatch.engine.timeline import stream_time
 from ebbwatch.events.alerts import AlertStatus
-from ebbwatch.events.decoding import STREAMS
-from ebbwatch.settings import ALERT_KINDS
+from ebbwatch.events.stream import MONITOR_KINDS, STREAMS
 from ebbwatch.state.metadata import Metadata
 from ebbwatch.state.queries import total_gauges
 
@@ -50,15 +49,6 @@ FAMILIES = {
         "Population stability index of the score or of a feature, against the model's first days.",
     ),
 }
-# The processors' gauges that are exported: the name here, its label, and its help.
-GAUGES = {
-    "sensors": ("sensors", "health", "Sensors by health."),
-    "customers": ("customers", "", "Customers in the books."),
-    "records": ("records", "state", "Record ids that are tracked, and those among them that are flagged."),
-    "segment_customers": ("segment_customers", "segment", "Customers by RFM segment."),
-    "value_at_risk": ("value_at_risk", "currency", "The sum of the customers' value at risk."),
-}
-KIND_PREFIXES = {"traffic": ("traffic.", "feed.late"), "orders": ("customer.",), "records": ("record.",)}
 
 Sample = tuple[str, dict[str, str], float]
 
@@ -76,7 +66,9 @@ class _Workers(Collector):
         self._workers = workers
 
     def collect(self) -> Iterable[Metric]:
-        described = FAMILIES | {name: ("gauge", text) for name, _, text in GAUGES.values()}
+        described = FAMILIES | {
+            name: ("gauge", gauge.help) for each in STREAMS.values() for name, gauge in each.gauges.items()
+        }
         families = {name: Metric(f"ebbwatch_{name}", text, kind) for name, (kind, text) in described.items()}
         for worker in self._workers:
             for name, labels, value in (*_work(worker), *_position(worker)):
@@ -86,7 +78,7 @@ class _Workers(Collector):
 
 
 def _kinds(stream: str) -> list[str]:
-    return [kind for kind in ALERT_KINDS if kind.startswith((*KIND_PREFIXES[stream], "feed.silent", "model."))]
+    return [*STREAMS[stream].alert_kinds, *MONITOR_KINDS]
 
 
 def _work(worker: Worker) -> Iterator[Sample]:
@@ -135,8 +127,7 @@ def _state(stream: str, all_metadata: list[Metadata]) -> Iterator[Sample]:
         yield "open_alerts", {"kind": kind}, open_alerts[kind]
     for model in sorted({metadata.model or "none" for metadata in all_metadata}):
         yield "model_info", {"model": model}, 1
-    for gauge, values in total_gauges(all_metadata).items():
-        if gauge in GAUGES:
-            name, label, _ = GAUGES[gauge]
-            for key, value in values.items():
-                yield name, {label: key} if label else {}, value
+    totals = total_gauges(all_metadata)
+    for name, gauge in STREAMS[stream].gauges.items():
+        for key, value in totals.get(name, {}).items():
+            yield name, {gauge.label: key} if gauge.label else {}, value

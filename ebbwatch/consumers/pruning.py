@@ -11,9 +11,8 @@ from contextlib import contextmanager
 
 import msgspec
 
-from ebbwatch.events.decoding import STREAMS
-from ebbwatch.log.cluster import Cluster
-from ebbwatch.log.local import LocalLog
+from ebbwatch.events.stream import STREAMS
+from ebbwatch.log import open_log
 from ebbwatch.settings import Settings
 from ebbwatch.state import queries
 from ebbwatch.state.registry import MODELS, Registry
@@ -43,9 +42,9 @@ def reserving(store: Store, stream: str, model_id: str) -> Iterator[None]:
 
 def prune_models(settings: Settings, store: Store, stream: str) -> None:
     registry = Registry(store)
-    offsets = [
-        max(each.offset, 0) for each in store.checkpoints(registry.partition_ids(stream))
-    ]  # first: a later head knows more
+    topics = open_log(settings, store)
+    # Before the models are read: a partition that has read further knows more.
+    rereadable_from = [start for _, start in sorted(topics.start_offsets(stream).items())]
     named = _named(store)
     notes = {model_id: msgspec.json.decode(note, type=_Idle) for model_id, note in store.items(IDLE).items()}
     for model_id, note in list(notes.items()):
@@ -59,7 +58,7 @@ def prune_models(settings: Settings, store: Store, stream: str) -> None:
     ]
     if not idle:
         return
-    rereadable_from, ends = _log(settings, store, stream, offsets)
+    ends = [end for _, end in sorted(topics.end_offsets(stream).items())]
     for model_id in idle:
         noted = store.put_if_absent(IDLE, model_id, msgspec.json.encode(_Idle(stream, ends)))
         then = msgspec.json.decode(noted, type=_Idle).ends
@@ -86,13 +85,3 @@ def _named(store: Store) -> set[str]:
         for metadata in queries.read_metadata(store, stream)
         for model_id in metadata.models
     }
-
-
-def _log(settings: Settings, store: Store, stream: str, offsets: list[int]) -> tuple[list[int], list[int]]:
-    """In each partition, the first offset that a worker may yet read, and the end."""
-    numbers = range(len(offsets))
-    if not settings.kafka:
-        return offsets, [LocalLog(store, stream).end(number) for number in numbers]
-    cluster = Cluster(settings)
-    starts, ends = (cluster.offsets(settings.topic(stream), len(offsets), at_end) for at_end in (False, True))
-    return [starts[number] for number in numbers], [ends[number] for number in numbers]

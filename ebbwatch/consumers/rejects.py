@@ -1,24 +1,22 @@
 """Listing, replaying and discarding rejected events."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from hashlib import blake2b
+from typing import Any
+
+import msgspec
 
 from ebbwatch.engine.stored import stored_setup
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.alerts import Reject
-from ebbwatch.events.decoding import STREAMS
-from ebbwatch.log.cluster import Cluster
-from ebbwatch.log.dead_letters import DeadLetters, DeadLetterTable, DeadLetterTopic
-from ebbwatch.producers.publisher import open_publisher
-from ebbwatch.producers.routing import as_sent, keys_of, partitions_of
+from ebbwatch.events.stream import MAX_EVENT_BYTES, STREAMS, Stream
+from ebbwatch.log import open_log, open_publisher
+from ebbwatch.log.dead_letters import DeadLetters
+from ebbwatch.producers.routing import publish
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store
 from ebbwatch.state.store import Store
-
-
-def open_dead_letters(settings: Settings, store: Store) -> DeadLetters:
-    return DeadLetterTopic(settings) if settings.kafka else DeadLetterTable(store)
 
 
 def read_rejects(settings: Settings, stream: str | None = None, reason: str = "") -> list[Reject]:
@@ -48,33 +46,42 @@ def discard_rejects(settings: Settings, stream: str | None = None, reason: str =
 
 @contextmanager
 def _kept(settings: Settings) -> Iterator[DeadLetters]:
-    if settings.kafka:
-        if not Cluster(settings).partition_counts().keys() & set(map(settings.topic, [*STREAMS, "rejects"])):
+    with ExitStack() as opened:
+        # On Kafka they can be read while the store is away.
+        log = open_log(settings, None if settings.kafka else opened.enter_context(open_store(settings, create=False)))
+        if log.is_shared and not any(map(log.end_offsets, [*STREAMS, "rejects"])):
             raise EbbwatchError(
                 f"Kafka has no topic of the namespace {settings.namespace}. "
                 "Check EBBWATCH_NAMESPACE and EBBWATCH_KAFKA."
             )
-        with closing(DeadLetterTopic(settings)) as topic:
-            yield topic
-    else:
-        with open_store(settings, create=False) as store:
-            yield DeadLetterTable(store)
+        yield opened.enter_context(closing(log.dead_letters()))
 
 
 def _send_again(settings: Settings, store: Store, rejects: Mapping[str, Reject]) -> list[str]:
-    by_stream = defaultdict(list)
-    for key, reject in rejects.items():
-        if reject.stream in STREAMS:
-            by_stream[reject.stream].append((key, reject.payload.encode()))
     sent = []
-    for stream, entries in by_stream.items():
-        setup = stored_setup(store, stream)
-        decoded = STREAMS[stream].decode([payload for _, payload in entries], setup.site.timezone)
-        if sound := [entries[position] for position in decoded.positions.tolist()]:
-            entities = decoded.events.key
-            with open_publisher(settings, stream) as publisher:
-                homes = partitions_of(entities, setup.sensors, publisher.partitions)
-                values = as_sent(stream, setup.sensors, [payload for _, payload in sound])
-                publisher.send(homes.tolist(), keys_of(entities, setup.sensors), values)
-            sent += [key for key, _ in sound]
+    for name, stream in STREAMS.items():
+        if not (own := [(key, reject) for key, reject in rejects.items() if reject.stream == name]):
+            continue
+        setup = stored_setup(store, name)
+        sound = stream.decode([reject.payload.encode() for _, reject in own], setup.site.timezone).positions
+        own = [own[position] for position in sound.tolist()]
+        events = [_identified(stream, reject) for _, reject in own]
+        if events:
+            with open_publisher(settings, name) as publisher:
+                publish(publisher, name, setup.sensors, stream.decode(events, setup.site.timezone).events.key, events)
+        sent += [key for key, _ in own]
     return sent
+
+
+def _identified(stream: Stream[Any], reject: Reject) -> bytes:
+    """Its identity is the same each time, so a replay that is cut short and run again counts it once."""
+    event, payload = msgspec.json.decode(reject.payload), reject.payload.encode()
+    identified = stream.identify(event, blake2b(reject.origin.encode() + payload, digest_size=12).hexdigest())
+    if identified is event:
+        return payload
+    whole = msgspec.json.encode(identified)
+    if len(whole) <= MAX_EVENT_BYTES:
+        return whole
+    return msgspec.json.encode(
+        {name: identified[name] for name in stream.schema.__struct_fields__ if name in identified}
+    )

@@ -7,18 +7,21 @@ from bisect import bisect_left
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import msgspec
+
 from ebbwatch.engine.processor import Outcome
 from ebbwatch.engine.task import Task
-from ebbwatch.events.decoding import ORDERS
+from ebbwatch.events.stream import STREAMS
 from ebbwatch.log.cluster import Cluster
-from ebbwatch.log.dead_letters import checksum, checksum_of, decoded, place_of, read_topic
+from ebbwatch.log.dead_letters import checksum, checksum_of, decoded, place_of
 from ebbwatch.log.port import Messages
 from ebbwatch.settings import Settings
 
 
 class ReplayFilter:
     def __init__(self, settings: Settings, stream: str) -> None:
-        self._settings, self._applies = settings, bool(settings.kafka) and stream == ORDERS.name
+        self._settings, self._stream = settings, STREAMS[stream]
+        self._applies = bool(settings.kafka) and self._needs_identity({})
         self._ahead: dict[int, list[tuple[int, str]]] = {}  # by partition: offsets, last first, with checksums
 
     def look_ahead(self, claimed: Collection[Task[Any]], ends: Mapping[int, int]) -> None:
@@ -32,13 +35,19 @@ class ReplayFilter:
         }
         if not (self._applies and behind):
             return
+        from ebbwatch.log.kafka import read_topic
+
         cluster, topic = Cluster(self._settings), self._settings.topic("rejects")
         filed = [end for _, end in sorted(cluster.offsets(topic, cluster.describe(topic)[1], at_end=True).items())]
         checked = [each.metadata.rejects_checked or [0] * len(filed) for each in behind.values()]
         unchecked = [min(offsets) for offsets in zip(filed, *checked, strict=False)]
         for reject in decoded(read_topic(self._settings, unchecked) if unchecked != filed else {}).values():
             source, number, offset = place_of(reject.origin) or ("", 0, 0)
-            if source == self._settings.topic(ORDERS.name) and number in behind and offset >= behind[number].offset:
+            if (
+                source == self._settings.topic(self._stream.name)
+                and number in behind
+                and offset >= behind[number].offset
+            ):
                 self._ahead.setdefault(number, []).append((offset, checksum_of(reject)))
         for number, owned in behind.items():
             if number in self._ahead:
@@ -63,7 +72,10 @@ class ReplayFilter:
         if not found:
             return batch
         suspects = sorted(found)
-        orders = ORDERS.decode([batch.values[at] for at in suspects])
-        again = {suspects[at] for at in orders.positions[orders.events.order_id.sizes == 0].tolist()}
+        sound = [suspects[at] for at in self._stream.decode([batch.values[at] for at in suspects]).positions.tolist()]
+        again = {at for at in sound if self._needs_identity(msgspec.json.decode(batch.values[at] or b""))}
         owned.partition.counts[Outcome.REJECTED] += len(again)
         return batch.pick([at for at in positions if at not in again])
+
+    def _needs_identity(self, event: dict[str, Any]) -> bool:
+        return self._stream.identify(event, "any") is not event

@@ -4,9 +4,9 @@ import logging
 import time
 from typing import Any
 
-from ebbwatch.consumers.source import EndOffsets
 from ebbwatch.engine.task import Task
 from ebbwatch.errors import EbbwatchError
+from ebbwatch.log.port import EndOffsets
 
 log = logging.getLogger(__name__)
 
@@ -27,20 +27,20 @@ def mismatch(topic: str, partition: int, cause: str) -> str:
     )
 
 
-def resume(owned: Task[Any], topic: str, end_offsets: EndOffsets, start: int, resync: bool) -> None:
+def resume(task: Task[Any], topic: str, end_offsets: EndOffsets, start: int, resync: bool) -> None:
     """Set the offset to go on from. A gap is noted in the head, which is committed together with the offset."""
-    metadata, number = owned.metadata, owned.partition_id.partition
-    if cause := disagreement(metadata.topic_id, owned.offset, number, end_offsets):
+    metadata, number = task.metadata, task.partition_id.partition
+    if cause := disagreement(metadata.topic_id, task.offset, number, end_offsets):
         if not resync:
             raise EbbwatchError(mismatch(topic, number, cause))
-        owned.offset = end_offsets.ends[number] if metadata.topic_id == end_offsets.topic_id else 0
+        task.offset = end_offsets.ends[number] if metadata.topic_id == end_offsets.topic_id else 0
         metadata.gap_at_s, metadata.forwarded = time.time(), {}  # the serials of forwarded events come from offsets
-        log.error("Gap in %s[%d]: %s. Going on from offset %d.", topic, number, cause, owned.offset)
+        log.error("Gap in %s[%d]: %s. Going on from offset %d.", topic, number, cause, task.offset)
     metadata.topic_id = end_offsets.topic_id
-    if (missed := start - max(owned.offset, 0)) > 0:
+    if (missed := start - max(task.offset, 0)) > 0:
         log.error(
             "Gap in %s[%d]: retention deleted offsets %d to %d, which this state has not seen. Going on from %d. "
             "Restore missing orders with `ebbwatch customers load`.",
             *(topic, number, start - missed, start - 1, start),
         )
-        owned.offset, metadata.missed, metadata.gap_at_s = start, metadata.missed + missed, time.time()
+        task.offset, metadata.missed, metadata.gap_at_s = start, metadata.missed + missed, time.time()

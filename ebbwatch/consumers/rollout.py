@@ -11,11 +11,10 @@ from ebbwatch.consumers.commands import submit
 from ebbwatch.consumers.pruning import prune_models, reserving
 from ebbwatch.engine.partition import Partition
 from ebbwatch.engine.processor import Setup
-from ebbwatch.engine.processors import processor_for
 from ebbwatch.engine.stored import stored_setup, trying_model, used_partitions
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.decoding import STREAMS
-from ebbwatch.events.schemas import USE_MODEL, Control
+from ebbwatch.events.controls import USE_MODEL, Control
+from ebbwatch.events.stream import STREAMS
 from ebbwatch.events.times import NO_TIME, to_ms
 from ebbwatch.models.folder import Model
 from ebbwatch.settings import Settings
@@ -26,7 +25,6 @@ from ebbwatch.state.store import PartitionId, Store
 from ebbwatch.state.tables import State
 
 TRIAL_TIME = to_ms("2024-01-01")
-TRIAL_EVENT = {"sensor_id": "trial", "flow": 1, "customer_id": "trial", "amount": 1, "id": "trial"}  # fits any stream
 
 
 @dataclass(frozen=True)
@@ -101,11 +99,16 @@ def check_model(store: Store | None, model: Model) -> None:
 
 def rehearse(stream: str, setup: Setup, state: State | None = None) -> None:
     """Score one made-up event on a private partition. It also compiles the kernels, where that is still to do."""
-    kind, features = processor_for(stream), setup.model.manifest.features if setup.model else []
+    kind, features = STREAMS[stream].processor(), setup.model.manifest.features if setup.model else []
     with trying_model(setup):
         partition = Partition(kind, setup, state)
         now = TRIAL_TIME if partition.watermark.now == NO_TIME else partition.watermark.now
-        trial = dict.fromkeys(features) | TRIAL_EVENT | {"timestamp": now}
+        numbers = [
+            each.name for each in msgspec.structs.fields(kind.stream.schema) if each.type in (float, float | None)
+        ]
+        trial = (
+            dict.fromkeys(features) | dict.fromkeys(numbers, 1) | {kind.stream.key_fields[0]: "trial", "timestamp": now}
+        )
         events = kind.stream.decode([msgspec.json.encode(trial)]).events
         events.time[:] = now
         partition.apply(events)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ebbwatch.engine.engine import Engine
 from ebbwatch.engine.timeline import StreamTime
-from ebbwatch.events.schemas import REWIND, TICK, Control
+from ebbwatch.events.controls import REWIND, TICK, Control
 from ebbwatch.events.times import EARLIEST, MINUTE, NEVER, NO_TIME, SECOND, now_ms
 from ebbwatch.state.metadata import Metadata
 
@@ -39,15 +39,15 @@ class Ticker:
         now = time.monotonic()
         self._anchors = {number: anchor for number, anchor in self._anchors.items() if number in engine.owned}
         for number in caught_up & engine.owned.keys():
-            owned = engine.owned[number]
-            if (watermark := owned.partition.watermark.now) == NO_TIME:
+            task = engine.owned[number]
+            if (watermark := task.partition.watermark.now) == NO_TIME:
                 continue
             anchor = self._anchors.get(number)
             if anchor is None or not anchor.watermark <= watermark <= anchor.ticked_to:
                 anchor = self._anchors[number] = _Anchor(watermark, now, watermark, now)
             quiet_s = now - anchor.ticked_at
-            if quiet_s >= SHORTEST_GAP_SECONDS and (timer := owned.partition.processor.next_timer()) < NEVER:
-                target = min(anchor.watermark + int((now - anchor.since) * SECOND), _latest_tick(owned.metadata))
+            if quiet_s >= SHORTEST_GAP_SECONDS and (timer := task.partition.processor.next_timer()) < NEVER:
+                target = min(anchor.watermark + int((now - anchor.since) * SECOND), _latest_tick(task.metadata))
                 if target > watermark and (target >= timer or quiet_s >= LONGEST_GAP_SECONDS):
                     anchor.ticked_to, anchor.ticked_at = target, now
                     # `since` voids the tick if the watermark is rewound before the tick is read.

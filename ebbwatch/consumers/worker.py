@@ -8,29 +8,25 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from typing import Self
 
+from ebbwatch.consumers.coordinator import Coordinator
 from ebbwatch.consumers.counters import Counters
-from ebbwatch.consumers.forwarder import Forwarder
-from ebbwatch.consumers.health import HealthSampler, Sample
-from ebbwatch.consumers.inbox_source import LocalReader
+from ebbwatch.consumers.health import HealthSampler
 from ebbwatch.consumers.monitor import LEASE, Monitor
 from ebbwatch.consumers.outbox import Delivery
 from ebbwatch.consumers.pruning import prune_models
 from ebbwatch.consumers.replay_filter import ReplayFilter
 from ebbwatch.consumers.resume import resume
-from ebbwatch.consumers.source import LogReader
-from ebbwatch.consumers.ticks import Ticker, correction
+from ebbwatch.consumers.ticks import Ticker
 from ebbwatch.engine.engine import Engine, check_partition_count
 from ebbwatch.engine.processor import Setup
-from ebbwatch.engine.processors import processor_for
-from ebbwatch.engine.timeline import StreamTime, stream_time
 from ebbwatch.errors import UnavailableError
 from ebbwatch.events.alerts import Alert
-from ebbwatch.events.times import NEVER, NO_TIME
-from ebbwatch.log.port import Messages
-from ebbwatch.producers.publisher import open_publisher
+from ebbwatch.events.stream import STREAMS
+from ebbwatch.log import open_log
+from ebbwatch.log.port import Messages, lags
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store, queries
-from ebbwatch.state.store import PartitionId, Store
+from ebbwatch.state.store import PartitionId
 
 POLL_SECONDS = 0.2
 RETRY_SECONDS = 2.0
@@ -58,14 +54,15 @@ class Worker:
         with ExitStack() as opened:
             self.store = opened.enter_context(open_store(settings))
             self.store.check_keeps_state()
-            self.source = opened.enter_context(closing(_open_source(settings, self.store, stream)))
-            self.engine = Engine(processor_for(stream), self.store, setup, self.source.partitions)
-            self._publisher = opened.enter_context(closing(open_publisher(settings, stream)))
+            topics = open_log(settings, self.store)
+            self.source = opened.enter_context(closing(topics.reader(stream)))
+            self.engine = Engine(STREAMS[stream].processor(), self.store, setup, self.source.partitions)
+            self._publisher = opened.enter_context(closing(topics.publisher(stream)))
             self.delivery = Delivery(
                 settings, self.store, stream, self._owned_partitions, self._is_caught_up, on_alerts
             )
             opened.callback(self.delivery.close)
-            self.engine.address, self.engine.lingers = self.delivery.address, bool(settings.kafka)
+            self.engine.address, self.engine.lingers = self.delivery.address, topics.is_shared
             self.monitor = Monitor(settings, self.engine)
             self.health = HealthSampler(
                 self.source, self.engine, self.delivery.relays, settings.stall_s, self.monitor.observe
@@ -73,11 +70,8 @@ class Worker:
             self._opened = opened.pop_all()
         self._at_start = self.health.sample.end_offsets
         self._drain_ends = self._at_start.ends
-        self._forwarder = Forwarder(self.engine, self._publisher)
-        self._sample, self._sample_time = (
-            self.health.sample,
-            StreamTime(NO_TIME, NO_TIME, NEVER),
-        )  # the last that was acted on
+        self._coordinator = Coordinator(self.engine, self._publisher)
+        self._coordinated = self.health.sample  # the last sample that was acted on
         self._ticker, self._replay_filter = Ticker(), ReplayFilter(settings, stream)
         self._prune_at, self._is_aligned = 0.0, False
         self._fault: str | None = None  # why the loop is waiting
@@ -115,7 +109,7 @@ class Worker:
     def run(self, drain: bool = False) -> None:
         """Work until `stopping` is set or, with `drain`, until all that was in the stream at the start is committed."""
         done = threading.Event()
-        health = threading.Thread(target=self.health.run, args=[done], name="ebbwatch-pulse", daemon=True)
+        health = threading.Thread(target=self.health.run, args=[done], name="ebbwatch-health", daemon=True)
         self.monitor.watching = not drain
         health.start()
         try:
@@ -140,7 +134,7 @@ class Worker:
             self._adopt()
 
     def flush(self) -> None:
-        """Leave no offset unmirrored and no view stale, but for a backlog when stopping: the next owner does that."""
+        """Leave no offset uncommitted and no view stale, but for a backlog when stopping: the next owner does that."""
         deadline = time.monotonic() + FLUSH_SECONDS
         while self.engine.stale and not (self.stopping.is_set() and time.monotonic() > deadline):
             self._commit([], flushing=True)
@@ -191,10 +185,8 @@ class Worker:
         for number in numbers:
             self.engine.claim(number)
             self.counters.claimed(number, self.engine.owned[number].metadata.counts)
-        end_offsets, starts = (
-            self.source.end_offsets(),
-            self.source.starts(),
-        )  # after the claims, when no offset can move
+        # After the claims, when no offset can move.
+        end_offsets, starts = self.source.end_offsets(), self.source.starts()
         check_partition_count(self.stream, len(end_offsets.ends), self.engine.partitions)
         claimed = [self.engine.owned[number] for number in numbers]
         for number, owned in zip(numbers, claimed, strict=True):
@@ -206,9 +198,9 @@ class Worker:
         self._adopt()  # before any reading, so that a sensor that has moved here starts warm
 
     def _adopt(self) -> None:
-        if self.engine.kind.follows_map and self._forwarder.adopt():
+        if self._coordinator.adopt():
             self._commit([])
-            self._forwarder.confirm()
+            self._coordinator.confirm()
 
     def _commit(self, batches: list[Messages], flushing: bool = False) -> None:
         committed = self.engine.step(batches, flushing)
@@ -243,53 +235,24 @@ class Worker:
             self._ticker.forget()
         for number, tick in self._ticker.due(self.engine, self.source.caught_up):
             self._publisher.send_control(tick, [number])
-        if (sample := self.health.sample) is not self._sample:
+        if (sample := self.health.sample) is not self._coordinated:
             self._adopt()
-            if not (sample.is_current and self._span_partitions(sample)):
-                self._sample = sample
-
-    def _span_partitions(self, sample: Sample) -> bool:
-        """The work that needs the whole stream to have caught up. True if there may be more of it."""
-        if self.engine.kind.follows_map:
-            return LEASE in self.engine.owned and self._forwarder.forward(sample.all_metadata)
-        if self.engine.kind.stream.timing.is_shared:
-            before, self._sample_time = (
-                self._sample_time,
-                stream_time(sample.all_metadata, self.engine.kind.stream.timing),
-            )
-            # Only what held at the last beat too, so that a sender has had time to reach the other partitions.
-            agreed = self._sample_time._replace(
-                now=min(before.now, self._sample_time.now),
-                wrong_from=max(before.wrong_from, self._sample_time.wrong_from),
-            )
-            for number in self.source.caught_up & self.engine.owned.keys():
-                if control := correction(self.engine.owned[number].metadata, agreed):
-                    self._publisher.send_control(control, [number])
-        return False
+            if sample.is_current:
+                if LEASE in self.engine.owned and self._coordinator.forward(sample.all_metadata):
+                    return  # there may be more to forward, at the next turn
+                self._coordinator.align(sample.all_metadata, self.source.caught_up)
+            self._coordinated = sample
 
     def _finish_log(self) -> bool:
         """At the end of a drain, append what spans partitions. True if there is then more to read."""
-        all_metadata, timing = queries.read_metadata(self.store, self.stream), self.engine.kind.stream.timing
-        if self.engine.kind.follows_map:
-            self._adopt()
-            has_more = self._forwarder.forward(all_metadata)
-            while has_more and self._forwarder.forward(all_metadata):
-                self._turned_at = time.monotonic()
-            if has_more:
-                self._drain_ends = self.source.end_offsets().ends
-            return has_more
-        if timing.is_shared and not self._is_aligned:
-            self._is_aligned, whole = (
-                True,
-                stream_time(all_metadata, timing),
-            )  # once, as live events would keep it moving
-            for number, metadata in enumerate(all_metadata):
-                if control := correction(metadata, whole):
-                    self._publisher.send_control(control, [number])
-            if ends := self._publisher.flush():
-                self._drain_ends = self._drain_ends | ends
-                return True
-        return False
+        all_metadata, ends_before = queries.read_metadata(self.store, self.stream), self._drain_ends
+        self._adopt()
+        while self._coordinator.forward(all_metadata):
+            self._turned_at, self._drain_ends = time.monotonic(), self.source.end_offsets().ends
+        if self._drain_ends == ends_before and not self._is_aligned:
+            self._is_aligned = True  # only once, as live events would keep the time moving
+            self._drain_ends = ends_before | self._coordinator.align_all(all_metadata)
+        return self._drain_ends != ends_before
 
     def _tidy_models(self) -> None:
         self._prune_at = time.monotonic() + PRUNE_SECONDS
@@ -305,11 +268,8 @@ class Worker:
             return False  # a worker that died may have left letters and stale views, even with no event unread
         if any(max(partition.offset, 0) < ends[number] for number, partition in owned.items()):
             return False
-        all_metadata = self.store.checkpoints([PartitionId(self.stream, number) for number in ends])
-        return all(
-            metadata.metadata and max(metadata.offset, 0) >= end
-            for metadata, end in zip(all_metadata, ends.values(), strict=True)
-        )
+        checkpoints = self.store.checkpoints([PartitionId(self.stream, number) for number in range(len(ends))])
+        return all(checkpoint.metadata for checkpoint in checkpoints) and not any(lags(ends, checkpoints))
 
     def _owned_partitions(self) -> list[PartitionId]:
         return [PartitionId(self.stream, number) for number in list(self.engine.owned)]
@@ -320,11 +280,3 @@ class Worker:
         return partition_id.partition in self.source.caught_up or (
             owned is not None and abs(time.time() - owned.metadata.clock / 1000) < self._settings.stall_s
         )
-
-
-def _open_source(settings: Settings, store: Store, stream: str) -> LogReader:
-    if not settings.kafka:
-        return LocalReader(settings, store, stream)
-    from ebbwatch.log.kafka import KafkaReader
-
-    return KafkaReader(settings, stream)

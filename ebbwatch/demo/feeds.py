@@ -1,6 +1,6 @@
 """The simulators as endless feeds. A feed that is started again repeats the same events, so they count once."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 
 import polars as pl
@@ -15,15 +15,23 @@ RECORDS = 2_000
 _SHOP_DAYS = 5 * 365  # then a shop with other customers takes over
 
 
-def simulated_feed(stream: str, now_ms: int) -> tuple[pl.DataFrame, Iterator[pl.DataFrame]]:
-    """The events before now, and those from now on."""
-    if stream == "records":
-        batches = map(_records, count())
-        return next(batches), batches
-    if stream == "traffic":
-        part, part_ms, start_ms = _road_day, DAY, (now_ms // DAY - ROAD_HISTORY_DAYS) * DAY
-    else:
-        part, part_ms, start_ms = _shop, _SHOP_DAYS * DAY, now_ms - SHOP_HISTORY_DAYS * DAY
+Feed = tuple[pl.DataFrame, Iterator[pl.DataFrame]]  # the events before now, and those from now on
+
+
+def roads(now_ms: int) -> Feed:
+    return _feed(_road_day, DAY, (now_ms // DAY - ROAD_HISTORY_DAYS) * DAY, now_ms)
+
+
+def shop(now_ms: int) -> Feed:
+    return _feed(_shop, _SHOP_DAYS * DAY, now_ms - SHOP_HISTORY_DAYS * DAY, now_ms)
+
+
+def records(now_ms: int) -> Feed:
+    batches = map(_records, count())
+    return next(batches), batches
+
+
+def _feed(part: Callable[[int], pl.DataFrame], part_ms: int, start_ms: int, now_ms: int) -> Feed:
     current = now_ms // part_ms
     events = pl.concat(map(part, range(start_ms // part_ms, current + 1)))
     events = events.filter(pl.col("timestamp") >= to_datetime(start_ms))
@@ -52,5 +60,5 @@ def _shop(number: int) -> pl.DataFrame:
 def _records(number: int) -> pl.DataFrame:
     from ebbwatch.demo.records import simulate_records
 
-    records = simulate_records(RECORDS, seed=1_000 + number).drop("churned")
-    return records.with_columns(pl.col("id").cast(pl.String) + f"-{number}")
+    batch = simulate_records(RECORDS, seed=1_000 + number).drop("churned")
+    return batch.with_columns(pl.col("id").cast(pl.String) + f"-{number}")

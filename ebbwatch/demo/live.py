@@ -11,10 +11,10 @@ from ebbwatch.demo.shop import simulate_shop
 from ebbwatch.demo.world import NOW, ROAD_DAYS_BEFORE, SHOP_DAYS_BEFORE, send_history
 from ebbwatch.engine.processor import Setup
 from ebbwatch.events.times import DAY, HOUR, MINUTE, to_datetime
+from ebbwatch.log import open_publisher
 from ebbwatch.offline.customers.training import train as train_customers
 from ebbwatch.offline.traffic.train import train as train_traffic
 from ebbwatch.producers.frames import send_frame
-from ebbwatch.producers.publisher import open_publisher
 from ebbwatch.settings import Settings
 
 ROADS, CUSTOMERS, SHOP_DAYS_AHEAD = 4, 4_000, 365

@@ -13,14 +13,14 @@ from ebbwatch.demo.roads import SimulatedRoads, simulate_roads
 from ebbwatch.demo.shop import SimulatedShop, simulate_shop
 from ebbwatch.engine.processor import Setup
 from ebbwatch.events.alerts import Alert
+from ebbwatch.events.controls import Control
 from ebbwatch.events.files import write_frame
-from ebbwatch.events.schemas import Control
 from ebbwatch.events.sensors import SensorMap
 from ebbwatch.events.times import DAY, to_datetime, to_ms
+from ebbwatch.log import open_publisher
 from ebbwatch.offline.customers.training import train as train_customers
 from ebbwatch.offline.traffic.train import train as train_traffic
 from ebbwatch.producers.frames import send_closing_tick, send_frame
-from ebbwatch.producers.publisher import open_publisher
 from ebbwatch.settings import Settings
 from ebbwatch.streams.orders.processor import LOAD
 
@@ -78,7 +78,7 @@ def embedded(folder: Path) -> Settings:
 def send_history(settings: Settings, orders: pl.DataFrame) -> None:
     with open_publisher(settings, "orders") as publisher:
         publisher.send_control(Control(LOAD, time=NOW))
-        send_frame(publisher, "orders", orders.with_columns(history=True), SensorMap())
+        send_frame(publisher, "orders", orders.with_columns(ebbwatch_history=True), SensorMap())
 
 
 def stream_days(

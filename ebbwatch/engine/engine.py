@@ -1,17 +1,17 @@
-"""The partitions that one worker owns, and the one atomic commit of their state, offsets and outboxes."""
+"""The tasks of one worker, one for each partition that it owns, and their commit. `Engine.step` numbers its steps."""
 
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Generic
 
-from ebbwatch.engine.pipeline import CommitPipeline, Committed
 from ebbwatch.engine.processor import Processor, Setup
 from ebbwatch.engine.stored import Setups, trying_model
 from ebbwatch.engine.task import Observer, Task
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.alerts import Alert
-from ebbwatch.events.decoding import Decoded, E
+from ebbwatch.events.stream import Decoded, E
 from ebbwatch.log.port import Messages
 from ebbwatch.state.metadata import Metadata
 from ebbwatch.state.store import Commit, PartitionId, Store
@@ -21,6 +21,16 @@ BUSY_REFRESH_SECONDS = 0.9  # in a step with events, so that views are mostly re
 REFRESH_BUDGET_SECONDS = 0.01  # in one step, so that views never hold up an alert
 FLUSH_BUDGET_SECONDS = 0.8
 SMALL_BATCH = 500
+EARLY_BYTES = 256 << 10  # less is not worth a call of its own
+_VIEW_ROW_BYTES = 300
+
+
+@dataclass
+class Committed:
+    commits: list[Commit] = field(default_factory=list)
+    alerts: list[Alert] = field(default_factory=list)
+    arrivals_ms: list[int] = field(default_factory=list)  # of the messages behind those alerts
+    fenced: list[int] = field(default_factory=list)  # partitions whose commit was refused; they are released
 
 
 class Engine(Generic[E]):
@@ -32,7 +42,7 @@ class Engine(Generic[E]):
         self.observer: Observer | None = None
         self.address: Callable[[Commit, list[Alert]], None] | None = None  # may add letters to a commit's outbox
         self.lingers = False  # whether a few plain events wait for the commit of their views, within a second
-        self._thread = ThreadPoolExecutor(1, "ebbwatch-saving")
+        self._thread = ThreadPoolExecutor(1, "ebbwatch-commit")
         self._launch, self._setups = setup, Setups(store)
         self._refreshed_at: dict[int, float] = {}
         self._register()
@@ -51,8 +61,8 @@ class Engine(Generic[E]):
         metadata.sensors = self._sensors_id or metadata.sensors
         metadata.site_choices = metadata.site_choices | self._launch.site_choices
         with trying_model(self._launch):
-            owned = Task(self.kind, self.store, self._setups, self.partitions, partition_id, claim, metadata)
-        self.owned[number] = owned
+            task = Task(self.kind, self.store, self._setups, self.partitions, partition_id, claim, metadata)
+        self.owned[number] = task
         self._refreshed_at[number] = time.monotonic()
         return claim.offset
 
@@ -70,23 +80,31 @@ class Engine(Generic[E]):
         budget_s = FLUSH_BUDGET_SECONDS if flushing else REFRESH_BUDGET_SECONDS
         decoded, pipeline = self._decode_small(messages), CommitPipeline(self.store, self._thread)
         for place, number in enumerate(dict.fromkeys([*due, *self.owned])):
-            owned = self.owned[number]
+            task = self.owned[number]
+            # 1. Apply the events in memory. Nothing has left this process, so a crash only means reading them again.
             if number in messages:
-                owned.process(messages[number], self.observer, decoded.get(number))
+                task.process(messages[number], self.observer, decoded.get(number))
+            # 2. Bring the views up to date, as far as the time allows.
             if place < len(due) and budget_s > 0:
                 started = time.monotonic()
-                owned.refresh()
+                task.refresh()
                 self._refreshed_at[number] = time.monotonic()
                 budget_s -= self._refreshed_at[number] - started
-            if owned.unsaved and not (self.lingers and owned.may_wait and place >= len(due)):
-                alerts, arrivals_ms, commit = owned.alerts, owned.arrivals_ms, owned.take_commit()
-                if self.address:
-                    self.address(commit, alerts)
-                pipeline.add(commit, alerts, arrivals_ms)
+            if not task.unsaved or (self.lingers and task.may_wait and place >= len(due)):
+                continue
+            # 3. Gather all that changed: state, views, the next offset, and the alerts and rejects for the outbox.
+            alerts, arrivals_ms, commit = task.alerts, task.arrivals_ms, task.take_commit()
+            # 4. Add a copy of each alert for each HTTP sink, so that those are as safe as the state.
+            if self.address:
+                self.address(commit, alerts)
+            # 5. Write it whole or not at all. The store refuses it unless the epoch and the revision are still ours.
+            pipeline.add(commit, alerts, arrivals_ms)
         committed = pipeline.finish()
+        # 6. A refused task has a new owner, or its store was lost. Either way its memory is wrong now, so drop it.
         if committed.fenced:
             self._registered = False
             self.release(committed.fenced)
+        # 7. Only now does the caller wake the outbox relays, and tell the log how far it has read.
         return committed
 
     def due_for_refresh(self, refresh_seconds: float = REFRESH_SECONDS) -> list[int]:
@@ -94,18 +112,18 @@ class Engine(Generic[E]):
         long_ago = time.monotonic() - refresh_seconds
         due = (
             number
-            for number, owned in self.owned.items()
-            if owned.stale and (self._refreshed_at[number] <= long_ago or owned.partition.processor.has_backlog)
+            for number, task in self.owned.items()
+            if task.stale and (self._refreshed_at[number] <= long_ago or task.partition.processor.has_backlog)
         )
         return sorted(due, key=self._refreshed_at.__getitem__)
 
     @property
     def stale(self) -> bool:
-        return any(owned.stale for owned in self.owned.values())
+        return any(task.stale for task in self.owned.values())
 
     def reconcile_models(self) -> None:
         """Let go of pruned models, and put back any that was pruned just as a partition here took it up."""
-        self._setups.reconcile_models({model_id for owned in self.owned.values() for model_id in owned.metadata.models})
+        self._setups.reconcile_models({model_id for task in self.owned.values() for model_id in task.metadata.models})
 
     def _decode_small(self, messages: dict[int, Messages]) -> dict[int, Decoded[E]]:
         """A call costs as much as a few hundred messages, so small batches share one."""
@@ -127,6 +145,45 @@ class Engine(Generic[E]):
         self._registered = True
         self._model_id = registry.add_model(launch.model) if launch.model else None
         self._sensors_id = registry.add_sensors(launch.given_sensors) if launch.given_sensors else None
+
+
+class CommitPipeline:
+    """Large commits leave early, on another thread, so that a server stores one partition while we process the next."""
+
+    def __init__(self, store: Store, thread: Executor) -> None:
+        self._store, self._thread = store, thread
+        self._added: list[tuple[Commit, list[Alert], list[int]]] = []
+        self._waiting: list[Commit] = []
+        self._waiting_bytes = 0
+        self._sent: list[Future[list[bool]]] = []
+
+    def add(self, commit: Commit, alerts: list[Alert], arrivals_ms: list[int]) -> None:
+        self._added.append((commit, alerts, arrivals_ms))
+        self._waiting.append(commit)
+        rows = sum(len(change.keys) for change in commit.views)
+        self._waiting_bytes += sum(map(len, commit.changes)) + rows * _VIEW_ROW_BYTES
+        if self._store.is_server and self._waiting_bytes >= EARLY_BYTES:
+            self._sent.append(self._thread.submit(self._send, self._waiting, self._sent[-1:]))
+            self._waiting, self._waiting_bytes = [], 0
+
+    def finish(self) -> Committed:
+        accepted = [answer for sent in self._sent for answer in sent.result()]
+        if self._waiting:
+            accepted += self._store.commit(self._waiting)
+        result = Committed()
+        for (commit, alerts, arrivals_ms), is_accepted in zip(self._added, accepted, strict=True):
+            if is_accepted:
+                result.commits.append(commit)
+                result.alerts += alerts
+                result.arrivals_ms += arrivals_ms
+            else:
+                result.fenced.append(commit.partition_id.partition)
+        return result
+
+    def _send(self, commits: list[Commit], before: list[Future[list[bool]]]) -> list[bool]:
+        for sent in before:
+            sent.result()  # after one failure the rest fail at once, and do not each wait for a server that is away
+        return self._store.commit(commits)
 
 
 def check_partition_count(stream: str, of_topic: int, of_state: int) -> None:

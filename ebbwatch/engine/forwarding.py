@@ -17,9 +17,9 @@ import numpy as np
 from ebbwatch.compiled import Bools, Ints
 from ebbwatch.engine.processor import Setup
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.decoding import MAX_EVENT_BYTES, Stream
+from ebbwatch.events.controls import FORWARDED, UNMAPPED, Control
 from ebbwatch.events.index import ABSENT
-from ebbwatch.events.schemas import FORWARDED, UNMAPPED, Control
+from ebbwatch.events.stream import MAX_EVENT_BYTES, Stream
 from ebbwatch.events.texts import Texts
 from ebbwatch.events.timing import SIMULATED, is_simulated
 from ebbwatch.log.port import Messages

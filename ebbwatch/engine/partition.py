@@ -7,7 +7,7 @@ import numpy as np
 from ebbwatch.compiled import Ints
 from ebbwatch.engine.processor import Effects, Outcome, Processor, Setup
 from ebbwatch.engine.watermark import Watermark
-from ebbwatch.events.decoding import E
+from ebbwatch.events.stream import E
 from ebbwatch.events.times import NEVER, NO_TIME
 from ebbwatch.state.tables import State
 

@@ -14,9 +14,9 @@ from ebbwatch.compiled import Bools, Bytes, Ints, Rows
 from ebbwatch.engine.timeline import STRETCH
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.alerts import Alert
-from ebbwatch.events.decoding import E, Stream
-from ebbwatch.events.schemas import Control
+from ebbwatch.events.controls import Control
 from ebbwatch.events.sensors import SensorMap
+from ebbwatch.events.stream import E, Stream
 from ebbwatch.events.texts import Texts
 from ebbwatch.events.times import NEVER
 from ebbwatch.models.folder import Model
@@ -49,7 +49,7 @@ class Setup:
 
     @cached_property
     def sensors(self) -> SensorMap:
-        return self.given_sensors or SensorMap(self.model.manifest.sensors if self.model else ())
+        return self.given_sensors or (self.model.sensors if self.model else SensorMap())
 
 
 @dataclass
@@ -73,16 +73,15 @@ class Processor(ABC, Generic[E]):
     """
 
     stream: ClassVar[Stream[Any]]
-    follows_map: ClassVar[bool] = False  # the sensor map places its entities, so they can move to other partitions
 
     def __init__(self, state: State, setup: Setup) -> None:
         """Raise EbbwatchError, before changing the state, if the setup cannot be used."""
         self.state, self.setup = state, setup
 
     @classmethod
-    def partitions(cls, entities: Texts, setup: Setup, count: int) -> Ints:
-        """Where each entity's events belong; -1 for anywhere."""
-        return entities.partitions(count)
+    def unfit(cls, events: E, setup: Setup) -> dict[int, str]:
+        """The reason, by row, for each event that it is sure to reject with this setup, whatever its state."""
+        return {}
 
     @abstractmethod
     def process(self, events: E, watermark: Ints) -> Effects:

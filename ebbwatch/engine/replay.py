@@ -11,7 +11,8 @@ from ebbwatch.engine.partition import OUTCOMES, Partition
 from ebbwatch.engine.processor import Processor, Setup
 from ebbwatch.engine.timeline import closing_time
 from ebbwatch.events.alerts import Alert
-from ebbwatch.events.decoding import E
+from ebbwatch.events.sensors import spread
+from ebbwatch.events.stream import E
 
 BATCH_EVENTS = 65_536
 
@@ -37,7 +38,7 @@ def replay(
     result: Replay[E] = Replay()
     if end_ms is None and len(events):
         end_ms = closing_time(events.time, kind.stream.timing)
-    for _, rows in by_partition(kind.partitions(events.key, setup, partitions), partitions):
+    for _, rows in by_partition(setup.sensors.partitions(events.key, partitions), partitions):
         partition = Partition(kind, setup)
         for start in range(0, len(rows), BATCH_EVENTS):
             batch = rows[start : start + BATCH_EVENTS]
@@ -49,11 +50,6 @@ def replay(
         result.partitions.append(partition)
     result.alerts.sort(key=lambda alert: alert.time)
     return result
-
-
-def spread(partitions: Ints, count: int, first_row: int = 0) -> Ints:
-    """Deal events that may go anywhere (-1) over the partitions by their row."""
-    return np.where(partitions < 0, np.arange(first_row, first_row + len(partitions)) % count, partitions)
 
 
 def by_partition(partitions: Ints, count: int) -> Iterator[tuple[int, Ints]]:

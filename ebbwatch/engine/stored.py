@@ -8,7 +8,8 @@ import msgspec
 from ebbwatch.engine.partition import Partition
 from ebbwatch.engine.processor import Processor, Setup
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.decoding import E
+from ebbwatch.events.sensors import SensorMap
+from ebbwatch.events.stream import E
 from ebbwatch.events.texts import Texts
 from ebbwatch.state.changelog import Changelog
 from ebbwatch.state.metadata import Metadata
@@ -69,10 +70,10 @@ def used_partitions(store: Store, stream: str) -> list[PartitionId]:
     )
 
 
-def partition_of(store: Store, kind: type[Processor[E]], entity: str, setup: Setup) -> PartitionId:
-    """Where an entity's state is. Only readings need the real `setup`, for its sensor map."""
-    partition_ids = used_partitions(store, kind.stream.name)
-    return partition_ids[int(kind.partitions(Texts.of([entity]), setup, len(partition_ids))[0])]
+def partition_of(store: Store, stream: str, entity: str, sensors: SensorMap | None = None) -> PartitionId:
+    """Where an entity's state is."""
+    partition_ids = used_partitions(store, stream)
+    return partition_ids[int((sensors or SensorMap()).partitions(Texts.of([entity]), len(partition_ids))[0])]
 
 
 def read_partitions(

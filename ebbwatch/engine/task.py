@@ -18,8 +18,8 @@ from ebbwatch.engine.processor import Effects, Outcome, Processor, Setup
 from ebbwatch.engine.stored import Setups, trying_model
 from ebbwatch.errors import EbbwatchError, UnavailableError
 from ebbwatch.events.alerts import Alert, Reject
-from ebbwatch.events.decoding import MAX_EVENT_BYTES, Decoded, E
-from ebbwatch.events.schemas import ERASE, FORWARDED, MARK, REWIND, TICK, UNMAPPED, USE_MODEL, Control
+from ebbwatch.events.controls import ERASE, FORWARDED, MARK, REWIND, TICK, UNMAPPED, USE_MODEL, Control
+from ebbwatch.events.stream import MAX_EVENT_BYTES, Decoded, E
 from ebbwatch.events.texts import Texts
 from ebbwatch.events.times import EARLIEST, LATEST, NEVER, NO_TIME, to_datetime
 from ebbwatch.events.timing import TOLERANCE_MS, is_simulated, why_ahead
@@ -47,12 +47,12 @@ class Task(Generic[E]):
         kind: type[Processor[E]],
         store: Store,
         setups: Setups,
-        partition_ids: int,
+        partitions: int,
         partition_id: PartitionId,
         claim: Checkpoint,
         metadata: Metadata,
     ) -> None:
-        self._kind, self._store, self._setups, self._partition_ids = kind, store, setups, partition_ids
+        self._kind, self._store, self._setups, self._partitions = kind, store, setups, partitions
         self.partition_id, self.metadata, self.offset = partition_id, metadata, claim.offset
         self._epoch, self._revision = claim.epoch, claim.revision
         self._changelog = Changelog(claim.log)
@@ -177,20 +177,22 @@ class Task(Generic[E]):
         self._waiting += MOST_WAITING if decoded.controls or observer else len(messages.values)
 
     def _apply(self, events: E, positions: Ints, messages: Messages, observer: Observer | None) -> None:
-        elsewhere = ~self._belongs(events.entity)
-        if self._kind.follows_map:
+        keys = events.key
+        elsewhere = ~self._belongs(keys)
+        if self._kind.stream.uses_sensor_map:
             elsewhere |= forwarding.keyed_by_sensor(events.entity, positions, messages, self.partition.processor.setup)
         arrivals_ms = self._arrivals(events, positions, messages)
         ahead_ms = events.latest_time - arrivals_ms
         if (leaving := elsewhere | (ahead_ms > TOLERANCE_MS)).any():
             for row in np.flatnonzero(leaving).tolist():
                 position, entity, is_ahead = int(positions[row]), events.entity.text(row), ahead_ms[row] > TOLERANCE_MS
-                if is_ahead or not self._kind.follows_map:
+                # A guest's order was always allowed on any partition, so it is not refused for being here.
+                if is_ahead or (entity and not self._kind.stream.uses_sensor_map):
                     self._reject(messages, position, why_ahead(ahead_ms[row]) if is_ahead else MISPLACED, entity)
                     self.partition.counts[Outcome.REJECTED] += 1
                 else:
                     event = forwarding.bare(self._kind.stream, messages.values[position])
-                    self._forward(messages, position, int(events.time[row]), entity, event)
+                    self._forward(messages, position, int(events.time[row]), keys.text(row), event)
             events, positions, arrivals_ms = events[~leaving], positions[~leaving], arrivals_ms[~leaving]
         if len(events):
             effects = self.partition.apply(events, arrivals_ms)
@@ -264,8 +266,8 @@ class Task(Generic[E]):
         if control.time > arrival_ms + TOLERANCE_MS and not self.metadata.simulated:
             raise EbbwatchError(why_ahead(control.time - arrival_ms))
 
-    def _belongs(self, entities: Texts) -> Bools:
-        homes = self._kind.partitions(entities, self.partition.processor.setup, self._partition_ids)
+    def _belongs(self, keys: Texts) -> Bools:
+        homes = self.partition.processor.setup.sensors.partitions(keys, self._partitions)
         return np.asarray((homes == self.partition_id.partition) | (homes < 0))
 
     def _follow_map(self) -> None:

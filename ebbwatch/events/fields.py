@@ -1,154 +1,104 @@
-"""Decoded values to columns. Python pays for each value that it touches, so they cross over as MessagePack."""
+"""A batch's values by field name. Every way in ends here, and a stream's rules take it from here."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any
 
-import msgspec
 import numpy as np
 
-from ebbwatch.compiled import Bools, Bytes, Floats, Ints, kernel, subkernel
-from ebbwatch.events.ids import clean_id, may_need_cleaning
+from ebbwatch.compiled import Bools, Floats, Ints
+from ebbwatch.events.ids import clean_id
 from ebbwatch.events.texts import Texts
 from ebbwatch.events.times import LARGEST_EPOCH_SECONDS, LATEST, NO_TIME, SECOND, to_ms
 
-# What a value was. Whole numbers become TEXT, and a time with no offset travels as TEXT.
-MISSING, TRUE, FLOAT, TIME, TEXT = range(5)
-_TEXT_BYTES_FOR_EACH_PACKED = 3  # at most: one packed byte holds the number -32
-_MINUS, _ZERO = b"-0"
+if TYPE_CHECKING:
+    import polars as pl
 
 
-class Packed(NamedTuple):
-    rows: int
-    data: bytes  # the rows end to end
+class Fields(ABC):
+    """A field that is absent is missing in every event."""
 
-    @classmethod
-    def of(cls, rows: list[tuple[Any, ...]]) -> Self:
-        """Each row has under 16 values: None, booleans, numbers, text and datetimes."""
-        try:
-            data = _encode(rows)
-        except OverflowError:  # an id of over 64 bits, or a time whose offset takes it past the years 1 to 9999
-            data = _encode([[str(each) if type(each) in (int, datetime) else each for each in row] for row in rows])
-        return cls(len(rows), data[1 if len(rows) < 16 else 3 if len(rows) < 1 << 16 else 5 :])
+    @abstractmethod
+    def times(self, name: str) -> Ints:
+        """NO_TIME where there is none."""
 
-
-class Fields:
-    def __init__(self, names: Sequence[str], chunks: list[Packed]) -> None:
-        self._names, packed = names, b"".join([chunk.data for chunk in chunks])
-        shape = len(names), sum(chunk.rows for chunk in chunks)
-        self._kinds = np.zeros(shape, np.uint8)
-        self._values, self._ends = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
-        self._text = np.empty(_TEXT_BYTES_FOR_EACH_PACKED * len(packed), np.uint8)
-        self._seen = np.zeros(len(names), np.int64)
-        _unpack(np.frombuffer(packed, np.uint8), self._kinds, self._values, self._ends, self._text, self._seen)
-
-    def flags(self, name: str) -> Bools:
-        return np.asarray(self._kinds[self._names.index(name)] == TRUE)
-
+    @abstractmethod
     def numbers(self, name: str) -> Floats:
         """NaN where there is none."""
-        field = self._names.index(name)
-        return np.where(self._kinds[field] == FLOAT, self._values[field].view(np.float64), np.nan)
 
-    def times(self, name: str, timezone: str) -> Ints:
-        """From datetimes, or seconds or milliseconds since 1970. NO_TIME where there is none; 0 for a bad number."""
-        field = self._names.index(name)
-        kinds = self._kinds[field]
-        times = np.where(kinds == TIME, self._values[field], NO_TIME)
-        if self._has(field, FLOAT):
-            numbers = self._values[field][kinds == FLOAT].view(np.float64).clip(0, LATEST)
-            time_ms = np.where(numbers < LARGEST_EPOCH_SECONDS, numbers * SECOND, numbers)
-            times[kinds == FLOAT] = np.where(time_ms < LATEST, time_ms.round(), 0)
-        if self._has(field, TEXT):
-            local = np.flatnonzero(kinds == TEXT)
-            times[local] = [to_ms(text, timezone) for text in self.texts(name)[local].to_list()]
-        return times
-
-    def texts(self, name: str) -> Texts:
-        """Empty where a value is neither text nor a whole number."""
-        field = self._names.index(name)
-        ends = self._ends[field]
-        if not self._has(field, TEXT):
-            return Texts(self._text[:0], ends, ends)
-        return Texts(self._text, np.where(self._kinds[field] == TEXT, self._values[field], 0), ends)
-
+    @abstractmethod
     def ids(self, name: str) -> Texts:
         """`clean_id` of each value."""
-        field, ids = self._names.index(name), self.texts(name)
-        if not self._seen[field]:
-            return ids
-        if len(rows := may_need_cleaning(ids).nonzero()[0]):
-            ids = ids.replaced(rows, Texts.of(list(map(clean_id, ids[rows].to_list()))))
-        if self._has(field, FLOAT):
-            rows = np.flatnonzero(self._kinds[field] == FLOAT)
-            ids = ids.replaced(rows, Texts.of(list(map(clean_id, self.numbers(name)[rows].tolist()))))
-        return ids
 
-    def _has(self, field: int, kind: int) -> bool:
-        return bool(self._seen.item(field) >> kind & 1)
+    @abstractmethod
+    def flags(self, name: str) -> Bools: ...
 
-
-_encode = msgspec.msgpack.Encoder().encode
+    def words(self, name: str) -> tuple[list[str], Ints]:
+        """For a field with few distinct values: those values, and each event's place among them."""
+        texts = self.ids(name)
+        if not len(texts.data):
+            return [""], np.zeros(len(texts), np.int64)
+        _, firsts, places = np.unique(texts.fingerprints(), return_index=True, return_inverse=True)
+        return texts[firsts].to_list(), places
 
 
-@kernel
-def _unpack(packed: Bytes, kinds: Bytes, values: Ints, ends: Ints, text: Bytes, seen: Ints) -> None:
-    """A value is a float's bits, a time in milliseconds, or a start in `text`. `seen` gets a bit for each kind."""
-    at: Any = np.int64(0)
-    used: Any = np.int64(0)
-    for row in range(kinds.shape[1]):
-        at += 1
-        for field in range(kinds.shape[0]):
-            tag = np.int64(packed[at])
-            at += 1
-            if tag == 0xC0 or tag == 0xC2:  # None, False
-                continue
-            size: Any = 0
-            kind, value = TEXT, used
-            if 0xA0 <= tag <= 0xBF or 0xD9 <= tag <= 0xDB:
-                width = 0 if tag <= 0xBF else 1 << (tag - 0xD9)
-                size = width + (_number(packed, at, width) if width else tag - 0xA0)
-                for byte in range(at + width, at + size):
-                    text[np.uint64(used)] = packed[np.uint64(byte)]
-                    used += 1
-            elif tag == 0xCB:
-                kind, value, size = FLOAT, _number(packed, at, 8), 8
-            elif tag == 0xD6:
-                kind, value, size = TIME, _number(packed, at + 1, 4) * SECOND, 5
-            elif tag == 0xD7:  # 30 bits of nanoseconds, then 34 of seconds
-                both = _number(packed, at + 1, 8)
-                kind, value, size = TIME, (both & (1 << 34) - 1) * SECOND + (both >> 34 & (1 << 30) - 1) // 10**6, 9
-            elif tag == 0xC7:
-                kind, size = TIME, 14
-                value = _number(packed, at + 6, 8) * SECOND + _number(packed, at + 2, 4) // 10**6
-            elif tag == 0xC3:
-                kind = TRUE
-            else:  # a whole number
-                size = 1 << (tag & 3) if 0xCC <= tag <= 0xD3 else 0
-                whole = _number(packed, at, size) if size else tag
-                if tag >= 0xD0:  # below zero, in two's complement
-                    text[used], whole = _MINUS, (1 << 8 * max(size, 1) if size < 8 else 0) - whole
-                    used += 1
-                used = _write_digits(text, used, np.uint64(whole))
-            at += size
-            kinds[field, row], values[field, row], ends[field, row] = kind, value, used if kind == TEXT else 0
-            seen[field] |= 1 << kind
+class ObjectFields(Fields):
+    """Of Python objects. It compiles nothing, so it suits a sender that checks one event at a time."""
+
+    def __init__(self, objects: Sequence[Mapping[str, Any]], timezone: str = "UTC") -> None:
+        self.objects, self._timezone = objects, timezone
+
+    def times(self, name: str) -> Ints:
+        return np.array([self._time(each.get(name)) for each in self.objects], np.int64)
+
+    def numbers(self, name: str) -> Floats:
+        return np.array([each.get(name) for each in self.objects], np.float64)
+
+    def ids(self, name: str) -> Texts:
+        return Texts.of([clean_id(each.get(name)) for each in self.objects])
+
+    def flags(self, name: str) -> Bools:
+        return np.array([each.get(name) is True for each in self.objects], np.bool_)
+
+    def words(self, name: str) -> tuple[list[str], Ints]:
+        return [clean_id(each.get(name)) for each in self.objects], np.arange(len(self.objects))
+
+    def _time(self, value: datetime | float | None) -> int:
+        if isinstance(value, datetime):
+            return to_ms(value, self._timezone)
+        return NO_TIME if value is None else int(from_epoch(np.array([value], np.float64))[0])
 
 
-@subkernel
-def _number(packed: Bytes, at: Any, size: Any) -> Any:
-    number: Any = np.int64(0)
-    for byte in range(at, at + size):
-        number = number << 8 | np.int64(packed[np.uint64(byte)])
-    return number
+class FrameFields(Fields):
+    """Of a frame whose columns have their types, and whose ids are clean, as the file reader leaves them."""
+
+    def __init__(self, frame: "pl.DataFrame") -> None:
+        self._frame = frame
+
+    def times(self, name: str) -> Ints:
+        if name not in self._frame:
+            return np.full(len(self._frame), NO_TIME)
+        return self._frame[name].dt.epoch("ms").fill_null(NO_TIME).to_numpy(writable=True)
+
+    def numbers(self, name: str) -> Floats:
+        if name not in self._frame:
+            return np.full(len(self._frame), np.nan)
+        return self._frame[name].cast(float).to_numpy(writable=True)
+
+    def ids(self, name: str) -> Texts:
+        if name not in self._frame:
+            return Texts.packed(b"", np.zeros(len(self._frame), np.int64))
+        return Texts.of_series(self._frame[name].cast(str))
+
+    def flags(self, name: str) -> Bools:
+        if name not in self._frame:
+            return np.zeros(len(self._frame), np.bool_)
+        return self._frame[name].fill_null(False).to_numpy(writable=True)
 
 
-@subkernel
-def _write_digits(text: Bytes, start: Any, number: Any) -> Any:
-    ten = np.uint64(10)
-    end, rest = start + 1, number // ten
-    while rest:
-        end, rest = end + 1, rest // ten
-    for at in range(end - 1, start - 1, -1):
-        text[at], number = _ZERO + np.int64(number % ten), number // ten
-    return end
+def from_epoch(numbers: Floats) -> Ints:
+    """Seconds or milliseconds since 1970, told apart by their size. 0 for a number that is neither."""
+    numbers = numbers.clip(0, LATEST)
+    times = np.where(numbers < LARGEST_EPOCH_SECONDS, numbers * SECOND, numbers)
+    return np.where(times < LATEST, times.round(), 0).astype(np.int64)

@@ -3,14 +3,17 @@
 from collections.abc import Iterable
 from functools import cached_property
 from hashlib import sha256
+from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
 from msgspec import Struct
 
 from ebbwatch.compiled import Ints
-from ebbwatch.events.index import ABSENT, Index
 from ebbwatch.events.texts import Texts
+
+if TYPE_CHECKING:
+    from ebbwatch.events.index import Index
 
 
 class Sensor(Struct, frozen=True, omit_defaults=True):
@@ -49,15 +52,29 @@ class SensorMap:
             self._partitions[count] = Texts.of([sensor.road for sensor in self.sensors]).partitions(count)
         places = self.find(sensor_ids)
         partitions: Ints = self._partitions[count][places]
-        if len(unmapped := np.flatnonzero(places == ABSENT)):
+        if len(unmapped := np.flatnonzero(places < 0)):
             partitions[unmapped] = sensor_ids[unmapped].partitions(count)
         return partitions
 
-    def keys(self, sensor_ids: Texts) -> list[str]:
-        """The message key that gives each sensor's partition."""
-        places = zip(self.find(sensor_ids).tolist(), sensor_ids.to_list(), strict=True)
-        return [own if place == ABSENT else self.sensors[place].road for place, own in places]
+    def key(self, sensor_id: str) -> str:
+        """The message key that gives the sensor's partition."""
+        return self._roads.get(sensor_id, sensor_id)
 
     @cached_property
-    def _index(self) -> Index:
+    def _roads(self) -> dict[str, str]:
+        return {sensor.sensor_id: sensor.road for sensor in self.sensors}
+
+    @cached_property
+    def _index(self) -> "Index":
+        from ebbwatch.events.index import Index  # it needs Numba, and a sender needs only `key`
+
         return Index(Texts.of([sensor.sensor_id for sensor in self.sensors]))
+
+
+def partitions_of(keys: Texts, sensors: SensorMap, count: int) -> Ints:
+    """Where to send some events, which is the one rule of routing. Those with no key are dealt out by their row."""
+    return spread(sensors.partitions(keys, count), count)
+
+
+def spread(partitions: Ints, count: int) -> Ints:
+    return np.where(partitions < 0, np.arange(len(partitions)) % count, partitions)

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ebbwatch.compiled import Bools, Bytes, Ints, kernel
+from ebbwatch.compiled import Bools, Bytes, Ints
 
 if TYPE_CHECKING:
     import polars as pl
@@ -62,62 +64,24 @@ class Texts:
 
     def to_bytes(self) -> bytes:
         """The texts end to end: with `sizes`, the inverse of `packed`."""
-        return _gather(self.data, self.starts, self.ends, 0, np.empty(self.sizes.sum(), np.uint8)).tobytes()
+        return bytes(_kernels().gather(self.data, self.starts, self.ends, 0, np.empty(self.sizes.sum(), np.uint8)).data)
 
     def to_list(self) -> list[str]:
         ended = np.full(self.sizes.sum() + len(self), 0xFF, np.uint8)  # UTF-8 never has this byte
-        _gather(self.data, self.starts, self.ends, 1, ended)
+        _kernels().gather(self.data, self.starts, self.ends, 1, ended)
         return ended.tobytes().decode(errors="surrogateescape").split("\udcff")[:-1]
 
     def fingerprints(self) -> Ints:
         """A 64-bit hash of each text that is the same in every release; 0 for an empty one."""
-        return _fingerprints(self.data, self.starts, self.ends, np.empty(len(self), np.int64))
+        return np.asarray(_kernels().fingerprints(self.data, self.starts, self.ends, np.empty(len(self), np.int64)))
 
     def partitions(self, count: int) -> Ints:
         """The partition that Kafka's Java client gives each text as a key; -1 for an empty one."""
-        return _murmur2_partitions(self.data, self.starts, self.ends, count, np.empty(len(self), np.int64))
+        return np.asarray(
+            _kernels().murmur2_partitions(self.data, self.starts, self.ends, count, np.empty(len(self), np.int64))
+        )
 
 
-@kernel
-def _gather(data: Bytes, starts: Ints, ends: Ints, gap: int, out: Bytes) -> Bytes:
-    size = 0
-    for row in range(len(starts)):
-        for at in range(starts[row], ends[row]):
-            out[size] = data[at]
-            size += 1
-        size += gap
-    return out
-
-
-@kernel
-def _fingerprints(data: Bytes, starts: Ints, ends: Ints, out: Ints) -> Ints:
-    for row in range(len(starts)):
-        mixed: Any = np.uint64(0xCBF29CE484222325)  # FNV-1a, then a finaliser so that every bit is usable
-        for at in range(starts[row], ends[row]):
-            mixed = (mixed ^ np.uint64(data[np.uint64(at)])) * np.uint64(0x100000001B3)
-        mixed = (mixed ^ (mixed >> np.uint64(33))) * np.uint64(0xFF51AFD7ED558CCD)
-        out[row] = np.int64(mixed ^ (mixed >> np.uint64(33))) if ends[row] > starts[row] else 0
-    return out
-
-
-@kernel
-def _murmur2_partitions(data: Bytes, starts: Ints, ends: Ints, count: int, out: Ints) -> Ints:
-    factor, low_32_bits = 0x5BD1E995, 0xFFFFFFFF
-    for row in range(len(starts)):
-        size = ends[row] - starts[row]
-        tail = ends[row] - size % 4
-        mixed = 0x9747B28C ^ size
-        for at in range(starts[row], tail, 4):
-            word: Any = 0
-            for byte in range(4):
-                word |= np.int64(data[at + byte]) << (8 * byte)
-            word = word * factor & low_32_bits
-            word = (word ^ word >> 24) * factor & low_32_bits
-            mixed = (mixed * factor & low_32_bits) ^ word
-        for at in range(tail, ends[row]):
-            mixed ^= np.int64(data[at]) << (8 * (at - tail))
-        if size % 4:
-            mixed = mixed * factor & low_32_bits
-        mixed = (mixed ^ mixed >> 13) * factor & low_32_bits
-        out[row] = ((mixed ^ mixed >> 15) & 0x7FFFFFFF) % count if size else -1
-    return out
+@cache
+def _kernels() -> Any:
+    return import_module("ebbwatch.events.text_kernels")

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 from ebbwatch.errors import EbbwatchError, UnavailableError
-from ebbwatch.events.names import StreamName
+from ebbwatch.events.stream import STREAMS
 from ebbwatch.settings import Settings
 
 CONNECT_SECONDS = 6
@@ -17,9 +17,7 @@ CONNECT_SECONDS = 6
 COMPACTED = {"cleanup.policy": "compact", "max.compaction.lag.ms": str(24 * 3600 * 1000)}
 # An event may not be dated later than its arrival, and only the broker can be trusted to say when that was.
 STAMP_SETTING, BROKERS_STAMP = "message.timestamp.type", "LogAppendTime"
-TOPIC_CONFIGS = {"rejects": COMPACTED, "scores": COMPACTED} | {
-    stream: {STAMP_SETTING: BROKERS_STAMP} for stream in get_args(StreamName)
-}
+TOPIC_CONFIGS = {"rejects": COMPACTED, "scores": COMPACTED}
 ONE_PARTITION = ("alerts", "rejects")
 
 Answer = TypeVar("Answer")
@@ -202,20 +200,22 @@ def topic_partitions(settings: Settings, name: str) -> int:
 
 def ensure_topic(settings: Settings, name: str, partitions: int | None = None, **topic_config: str) -> int:
     """Create NAMESPACE.name unless it exists. Returns its number of partitions."""
-    wanted = partitions or (1 if name in ONE_PARTITION else settings.partitions)
-    config = TOPIC_CONFIGS.get(name, {}) | topic_config
-    return topic_partitions(settings, name) or _create_topic(settings, settings.topic(name), wanted, config)
+    return topic_partitions(settings, name) or create_topic(settings, name, partitions, **topic_config)
 
 
-def _create_topic(settings: Settings, topic: str, partitions: int, topic_config: dict[str, str]) -> int:
+def create_topic(settings: Settings, name: str, partitions: int | None = None, **topic_config: str) -> int:
+    """As `ensure_topic`, but slower, and in pure Python: an application that sends events needs no other client."""
     from kafka import KafkaAdminClient
     from kafka.errors import KafkaError, KafkaTimeoutError, TopicAlreadyExistsError
 
+    topic, partitions = settings.topic(name), partitions or (1 if name in ONE_PARTITION else settings.partitions)
+    config = ({STAMP_SETTING: BROKERS_STAMP} if name in STREAMS else TOPIC_CONFIGS.get(name, {})) | topic_config
     try:
         with KafkaAdminClient(**kafka_python_config(settings)) as admin:
             try:
-                layout = {"num_partitions": partitions, "replication_factor": -1, "configs": topic_config}
-                admin.create_topics({topic: layout}, wait_for_metadata=True)
+                layout = {"num_partitions": partitions, "replication_factor": -1, "configs": config}
+                if topic not in admin.list_topics():  # a user may have no right to create one that exists
+                    admin.create_topics({topic: layout}, wait_for_metadata=True)
             except TopicAlreadyExistsError:  # another process was quicker
                 admin.wait_for_topics([topic])
             return len(admin.describe_topics([topic])[0]["partitions"])

@@ -6,24 +6,15 @@ it rebuilds a lost Redis. A receipt lasts as long as that can happen.
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from functools import cache
-from itertools import repeat
 from zlib import crc32
 
 import msgspec
 
 from ebbwatch.events.alerts import Reject
-from ebbwatch.events.decoding import STREAMS
 from ebbwatch.events.ids import clean_id
-from ebbwatch.log.cluster import Cluster, scan_topic
-from ebbwatch.log.local import embedded
-from ebbwatch.producers.publisher import BY_KEY, KafkaPublisher
-from ebbwatch.settings import Settings
-from ebbwatch.state.metadata import ARCHIVE_QUEUE
-from ebbwatch.state.registry import Registry
-from ebbwatch.state.store import Store
+from ebbwatch.events.stream import STREAMS
 
 TOMBSTONE = (
     "receipt"  # in place of a stream. A receipt has a reject's form, so that no reader of the topic trips on it.
@@ -110,82 +101,12 @@ class DeadLetters(ABC):
 
     def erase(self, customers: set[str]) -> None:
         kept = self.read().items()
-        self.remove({key: each for key, each in kept if each.stream != "traffic" and customers_in(each) & customers})
-
-
-class DeadLetterTable(DeadLetters):
-    def __init__(self, store: Store) -> None:
-        super().__init__()
-        self._store = embedded(store)
-
-    def add(self, rejects: Mapping[str, bytes]) -> None:
-        self._store.put_many("rejects", dict(rejects))
-
-    def encoded(self, latest: int | None = None) -> dict[str, bytes]:
-        return self._store.latest_items("rejects", latest) if latest else self._store.items("rejects")
-
-    def _delete(self, keys: Collection[str]) -> None:
-        with self._store.transaction():
-            for key in keys:
-                self._store.delete("rejects", key)
-
-    def _expired(self, tombstones: Mapping[str, Reject]) -> list[str]:
-        partition_ids = [
-            partition_id for stream in STREAMS for partition_id in Registry(self._store).partition_ids(stream)
-        ]
-        return [] if any(self._store.outbox_depths(ARCHIVE_QUEUE, partition_ids)) else list(tombstones)
-
-
-class DeadLetterTopic(DeadLetters):
-    def __init__(self, settings: Settings) -> None:
-        super().__init__()
-        self._settings = settings
-        self._publisher = KafkaPublisher(settings, "rejects")
-
-    def add(self, rejects: Mapping[str, bytes]) -> None:
-        self._write(rejects, list(rejects.values()))
-
-    def encoded(self, latest: int | None = None) -> dict[str, bytes]:
-        starts = [0] * self._publisher.partitions
-        if latest:
-            ends = Cluster(self._settings).offsets(self._settings.topic("rejects"), len(starts), at_end=True)
-            starts = [max(ends[number] - latest, 0) for number in range(len(starts))]
-        return read_topic(self._settings, starts)
-
-    def close(self) -> None:
-        self._publisher.close()
-
-    def _delete(self, keys: Collection[str]) -> None:
-        self._write(keys, [None] * len(keys))
-
-    def _expired(self, tombstones: Mapping[str, Reject]) -> list[str]:
-        cluster = Cluster(self._settings)
-        counts = cluster.partition_counts()
-        starts = cache(lambda topic: cluster.offsets(topic, counts[topic], at_end=False))
-
-        def is_readable(topic: str, partition: int, offset: int) -> bool:
-            return partition < counts.get(topic, 0) and offset >= starts(topic)[partition]
-
-        return [key for key, each in tombstones.items() if (place := place_of(each.origin)) and not is_readable(*place)]
-
-    def _write(self, keys: Iterable[str], bodies: list[bytes | None]) -> None:
-        self._publisher.send(repeat(BY_KEY), keys, bodies)
-        self._publisher.flush()
-
-
-def read_topic(settings: Settings, offsets: Sequence[int]) -> dict[str, bytes]:
-    """The latest value of each key of the rejects topic, from an offset in each partition."""
-    kept: dict[str, bytes] = {}
-    for message in scan_topic(settings, "rejects", dict(enumerate(offsets))):
-        key = (message.key() or b"").decode(errors="replace")
-        if (body := message.value()) is None:
-            kept.pop(key, None)
-        else:
-            kept[key] = body
-    return kept
+        self.remove({key: each for key, each in kept if customers_in(each) & customers})
 
 
 def customers_in(reject: Reject) -> set[str]:
+    if reject.stream in STREAMS and not STREAMS[reject.stream].names_people:
+        return set()
     customers = {reject.entity}
     for value in _CUSTOMER.findall(reject.payload):
         with suppress(msgspec.DecodeError):

@@ -1,28 +1,41 @@
-"""A member of the stream's consumer group. Kafka shares out the partitions; the store says where to read from."""
+"""The log on Kafka."""
 
 import logging
 import threading
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import groupby
+from functools import cache, cached_property
+from itertools import groupby, repeat
 from typing import Any
 
 import numpy as np
-from confluent_kafka import TIMESTAMP_LOG_APPEND_TIME, Consumer, KafkaError, KafkaException, Message, TopicPartition
+from confluent_kafka import (
+    TIMESTAMP_LOG_APPEND_TIME,
+    Consumer,
+    KafkaError,
+    KafkaException,
+    Message,
+    Producer,
+    TopicPartition,
+)
 
 from ebbwatch.compiled import Ints
-from ebbwatch.consumers.source import EndOffsets, LogReader
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.decoding import STREAMS
+from ebbwatch.events.alerts import Reject
+from ebbwatch.events.stream import STREAMS
 from ebbwatch.events.times import now_ms
-from ebbwatch.log.cluster import Cluster, confluent_config, ensure_topic, unreachable
-from ebbwatch.log.port import Messages
+from ebbwatch.log.cluster import Cluster, confluent_config, ensure_topic, scan_topic, unreachable
+from ebbwatch.log.dead_letters import DeadLetters, place_of
+from ebbwatch.log.port import EndOffsets, Log, LogReader, Messages, Publisher
 from ebbwatch.settings import Settings
 
 BATCH_MESSAGES = 100_000
 CHUNK_MESSAGES = 1_000  # taken from the client at a time, so that they are read and freed while in the cache
 LINGER_SECONDS = 0.003  # the client waits this long to fill a chunk, so it bounds latency on a quiet topic
 LEAVE_SECONDS = 5
+DELIVERY_SECONDS = 60
+BY_KEY = -1  # in place of a partition, on Kafka
 
 CONSUMER_CONFIG = {
     "partition.assignment.strategy": "cooperative-sticky",
@@ -56,6 +69,8 @@ class _Arrived:
 
 
 class KafkaReader(LogReader):
+    """A member of the stream's consumer group. Kafka shares out the partitions; the store says where to read from."""
+
     def __init__(self, settings: Settings, stream: str) -> None:
         super().__init__()
         self._settings, self._topic = settings, settings.topic(stream)
@@ -162,3 +177,140 @@ class KafkaReader(LogReader):
         else:
             log.warning("Kafka: %s", error.str())
         return True
+
+
+class KafkaPublisher(Publisher):
+    def __init__(self, settings: Settings, stream: str, offsets_wanted: bool = True) -> None:
+        """Unless `offsets_wanted`, `flush` returns none, which saves a call into Python for each message."""
+        self._settings, self._topic = settings, settings.topic(stream)
+        self.partitions = ensure_topic(settings, stream)
+        self._ends: dict[int, int] = {}
+        self._failure: str | None = None
+        self._producer = Producer(
+            confluent_config(settings)
+            | {
+                "enable.idempotence": True,
+                "partitioner": "murmur2_random",
+                "compression.type": "lz4",
+                "message.timeout.ms": DELIVERY_SECONDS * 1000,
+                "on_delivery": self._delivered,
+                "delivery.report.only.error": not offsets_wanted,
+            }
+        )
+
+    def send(self, partitions: Iterable[int], keys: Iterable[str | None], values: Sequence[bytes | None]) -> None:
+        produce, topic = self._producer.produce, self._topic
+        for value, key, partition in zip(values, keys, partitions, strict=False):
+            while True:
+                try:
+                    produce(topic, value, key, partition)
+                    break
+                except BufferError:
+                    self._producer.poll(0.05)
+                    self._raise_failure()
+        self._producer.poll(0)
+
+    def flush(self) -> dict[int, int]:
+        while self._producer.flush(0.5):  # in steps, so that Ctrl-C is heard
+            pass
+        self._raise_failure()
+        ends, self._ends = self._ends, {}
+        return ends
+
+    def close(self) -> None:
+        self._producer.purge()
+        self._producer.poll(0)
+
+    def _delivered(self, error: Any, message: Any) -> None:
+        if error:
+            self._failure = error.str()
+        else:
+            self._ends[message.partition()] = (message.offset() or 0) + 1
+
+    def _raise_failure(self) -> None:
+        failure, self._failure = self._failure, None
+        if failure:
+            raise unreachable(self._settings, f"a message was not delivered ({failure})")
+
+
+class DeadLetterTopic(DeadLetters):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self._settings = settings
+        self._publisher = KafkaPublisher(settings, "rejects")
+
+    def add(self, rejects: Mapping[str, bytes]) -> None:
+        self._write(rejects, list(rejects.values()))
+
+    def encoded(self, latest: int | None = None) -> dict[str, bytes]:
+        starts = [0] * self._publisher.partitions
+        if latest:
+            ends = Cluster(self._settings).offsets(self._settings.topic("rejects"), len(starts), at_end=True)
+            starts = [max(ends[number] - latest, 0) for number in range(len(starts))]
+        return read_topic(self._settings, starts)
+
+    def close(self) -> None:
+        self._publisher.close()
+
+    def _delete(self, keys: Collection[str]) -> None:
+        self._write(keys, [None] * len(keys))
+
+    def _expired(self, tombstones: Mapping[str, Reject]) -> list[str]:
+        cluster = Cluster(self._settings)
+        counts = cluster.partition_counts()
+        starts = cache(lambda topic: cluster.offsets(topic, counts[topic], at_end=False))
+
+        def is_readable(topic: str, partition: int, offset: int) -> bool:
+            return partition < counts.get(topic, 0) and offset >= starts(topic)[partition]
+
+        return [key for key, each in tombstones.items() if (place := place_of(each.origin)) and not is_readable(*place)]
+
+    def _write(self, keys: Iterable[str], bodies: list[bytes | None]) -> None:
+        self._publisher.send(repeat(BY_KEY), keys, bodies)
+        self._publisher.flush()
+
+
+def read_topic(settings: Settings, offsets: Sequence[int]) -> dict[str, bytes]:
+    """The latest value of each key of the rejects topic, from an offset in each partition."""
+    kept: dict[str, bytes] = {}
+    for message in scan_topic(settings, "rejects", dict(enumerate(offsets))):
+        key = (message.key() or b"").decode(errors="replace")
+        if (body := message.value()) is None:
+            kept.pop(key, None)
+        else:
+            kept[key] = body
+    return kept
+
+
+class KafkaLog(Log):
+    is_shared = True
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def publisher(self, topic: str) -> Publisher:
+        return KafkaPublisher(self._settings, topic)
+
+    def reader(self, stream: str) -> LogReader:
+        return KafkaReader(self._settings, stream)
+
+    def dead_letters(self) -> DeadLetters:
+        return DeadLetterTopic(self._settings)
+
+    def end_offsets(self, stream: str) -> dict[int, int]:
+        return self._offsets(stream, at_end=True)
+
+    def start_offsets(self, stream: str) -> dict[int, int]:
+        return self._offsets(stream, at_end=False)
+
+    def scan(self, stream: str, partition: int) -> Iterator[bytes | None]:
+        return (message.value() for message in scan_topic(self._settings, stream, {partition: 0}))
+
+    @cached_property
+    def _cluster(self) -> Cluster:
+        return Cluster(self._settings)
+
+    def _offsets(self, stream: str, at_end: bool) -> dict[int, int]:
+        topic = self._settings.topic(stream)
+        partitions = self._cluster.partition_counts().get(topic)
+        return self._cluster.offsets(topic, partitions, at_end) if partitions else {}

@@ -16,8 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.names import StreamName
-from ebbwatch.events.sensors import Sensor
+from ebbwatch.events.sensors import Sensor, SensorMap
 from ebbwatch.models.site import Site
 
 FORMAT = 1
@@ -29,7 +28,7 @@ Parsed = TypeVar("Parsed")
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
-    stream: StreamName
+    stream: str
     algorithm: str
     features: list[str] = []
     thresholds: dict[str, float] = {}
@@ -51,6 +50,10 @@ class Model:
     @cached_property
     def id(self) -> str:
         return msgspec.json.decode(self.files[MANIFEST], type=Manifest).id
+
+    @cached_property
+    def sensors(self) -> SensorMap:
+        return SensorMap(self.manifest.sensors)
 
     @cached_property
     def files(self) -> dict[str, bytes]:

@@ -8,17 +8,19 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, Self
-from uuid import UUID
+from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
 
 import msgspec
 
 from ebbwatch.errors import EbbwatchError, UnavailableError
-from ebbwatch.events.decoding import STREAMS
 from ebbwatch.events.sensors import SensorMap
-from ebbwatch.log.cluster import ensure_topic, kafka_python_config, unreachable
-from ebbwatch.producers.publisher import LocalPublisher
-from ebbwatch.producers.routing import FollowedMap, as_sent, keys_of, partitions_of
+from ebbwatch.events.stream import STREAMS, Stream
+from ebbwatch.events.texts import Texts
+from ebbwatch.log import open_publisher
+from ebbwatch.log.cluster import create_topic, kafka_python_config, unreachable
+from ebbwatch.log.port import Publisher
+from ebbwatch.producers.routing import FollowedMap, as_sent, publish
 from ebbwatch.settings import Settings, load_settings
 
 Id = str | int | UUID
@@ -63,7 +65,7 @@ class Client:
             sensors = read_sensors(sensors)
         self._given_sensors = sensors
         self._maps: dict[str, FollowedMap] = {}  # of each stream that is open
-        self._local_logs: dict[str, LocalPublisher] = {}
+        self._publishers: dict[str, Publisher] = {}
         self._failures: deque[tuple[str, bytes, Exception]] = deque()  # the producer's own thread adds to it
         self._lock = threading.Lock()
         self._closed = False
@@ -114,20 +116,19 @@ class Client:
         """Send an event, in the documented format, to traffic, orders or records."""
         if self._closed:
             raise EbbwatchError("This client is closed. Make a new one.")
-        if stream not in STREAMS:
-            raise InvalidEventError(f"There is no stream called {stream!r}. Give one of {', '.join(STREAMS)}.")
-        value = self._encode(stream, event)
-        decoded = STREAMS[stream].decode([value])
-        if not len(decoded.events):
-            raise InvalidEventError(decoded.rejected.get(0, "That is a control record, and not an event."))
-        entity, sensors = decoded.events.key, self._open(stream)
-        (value,) = as_sent(stream, sensors, [value])
+        try:
+            spec = STREAMS[stream]
+            # With an identity, one that `DeliveryError` hands back counts once even if it did arrive.
+            value = self._encode(spec, spec.identify(dict(event), uuid4().hex))
+            key = spec.check(value)
+        except EbbwatchError as error:
+            raise InvalidEventError(str(error)) from None
+        sensors = self._open(stream)
         if self._producer is None:
-            local_log = self._local_logs[stream]
             with self._lock:
-                local_log.send(partitions_of(entity, sensors, local_log.partitions).tolist(), [None], [value])
+                publish(self._publishers[stream], stream, sensors, Texts.of([key]), [value])
         else:
-            self._send_to_kafka(stream, keys_of(entity, sensors)[0], value)
+            self._send_to_kafka(stream, sensors.key(key) or None, *as_sent(stream, sensors, [value]))
             self._raise_failures()
 
     def flush(self) -> None:
@@ -145,7 +146,7 @@ class Client:
         try:
             self.flush()
         finally:
-            for connection in filter(None, [self._producer, *self._local_logs.values()]):
+            for connection in filter(None, [self._producer, *self._publishers.values()]):
                 connection.close()
 
     def __enter__(self) -> Self:
@@ -176,15 +177,16 @@ class Client:
         with self._lock:
             if stream not in self._maps:
                 if self._producer is None:
-                    self._local_logs[stream] = LocalPublisher(self._settings, stream)
+                    self._publishers[stream] = open_publisher(self._settings, stream)
                 else:
-                    ensure_topic(self._settings, stream)
+                    create_topic(self._settings, stream)
                 self._maps[stream] = FollowedMap(self._settings, stream, self._given_sensors)
             return self._maps[stream]()
 
-    def _encode(self, stream: str, event: Mapping[str, Any]) -> bytes:
-        fields = dict(event) if stream == "records" else {name: v for name, v in event.items() if v is not None}
-        for name in ("timestamp", "updated_at") if stream != "records" else ():
+    def _encode(self, stream: Stream[Any], event: dict[str, Any]) -> bytes:
+        known = stream.schema.__struct_fields__
+        fields = {name: value for name, value in event.items() if value is not None or name not in known}
+        for name in known:
             moment = fields.get(name)
             if isinstance(moment, datetime) and moment.tzinfo is None:
                 if not self._settings.timezone:

@@ -9,19 +9,17 @@ import numpy as np
 import polars as pl
 
 from ebbwatch.compiled import Ints
-from ebbwatch.engine.replay import spread
 from ebbwatch.engine.timeline import closing_time
-from ebbwatch.events.decoding import STREAMS
-from ebbwatch.events.schemas import TICK, UNMAPPED, Control
+from ebbwatch.events.controls import TICK, UNMAPPED, Control
 from ebbwatch.events.sensors import SensorMap
+from ebbwatch.events.stream import STREAMS
 from ebbwatch.events.texts import Texts
 from ebbwatch.events.times import SECOND, now_ms
 from ebbwatch.events.timing import TOLERANCE_MS
-from ebbwatch.producers.publisher import Publisher
-from ebbwatch.producers.routing import FollowedMap, is_unmapped
+from ebbwatch.log.port import Publisher
+from ebbwatch.producers.routing import FollowedMap, is_unmapped, publish
 from ebbwatch.progress import Progress
 
-ENTITY = {"traffic": "sensor_id", "orders": "customer_id", "records": "id"}
 BATCH_EVENTS = 100_000
 SHORTEST_SLEEP_S, LONGEST_SLEEP_S = 0.01, 1.0
 
@@ -49,8 +47,10 @@ class Pace:
 
 
 def event_times(frame: pl.DataFrame, stream: str) -> Ints:
-    """Records have no time of their own, so they stand a second apart."""
-    return np.arange(len(frame)) * SECOND if stream == "records" else frame["timestamp"].dt.epoch("ms").to_numpy()
+    """Events that have no time of their own stand a second apart."""
+    if STREAMS[stream].is_timed_by_log:
+        return np.arange(len(frame)) * SECOND
+    return frame["timestamp"].dt.epoch("ms").to_numpy()
 
 
 def send_frame(
@@ -64,7 +64,7 @@ def send_frame(
     """Queue events that are sorted by time."""
     at_once = ((start, min(start + BATCH_EVENTS, len(frame))) for start in range(0, len(frame), BATCH_EVENTS))
     for start, stop in pace.runs(event_times(frame, stream)) if pace else at_once:
-        _send_run(publisher, stream, frame[start:stop], sensors if isinstance(sensors, SensorMap) else sensors(), start)
+        _send_run(publisher, stream, frame[start:stop], sensors if isinstance(sensors, SensorMap) else sensors())
         if pace:
             publisher.flush()  # a failure is raised now, not at the end of a long replay
         if progress:
@@ -73,22 +73,13 @@ def send_frame(
 
 def send_closing_tick(publisher: Publisher, stream: str, frame: pl.DataFrame, sensors: SensorMap) -> None:
     """Move every partition to just after the last event, as the end of a file run does."""
-    times = np.array([now_ms()]) if stream == "records" else event_times(frame, stream)
+    times = np.array([now_ms()]) if STREAMS[stream].is_timed_by_log else event_times(frame, stream)
     if len(frame) and len(times := times[times <= now_ms() + TOLERANCE_MS]):
         details = {"since": int(times[0])} | ({UNMAPPED: True} if is_unmapped(stream, sensors) else {})
         publisher.send_control(Control(TICK, time=closing_time(times, STREAMS[stream].timing), details=details))
 
 
-def _send_run(publisher: Publisher, stream: str, run: pl.DataFrame, sensors: SensorMap, first_row: int) -> None:
-    keys = run[ENTITY[stream]].cast(pl.String)
-    if stream == "orders" and "order_id" in run:  # as Orders.key
-        keys = keys.fill_null(run["order_id"])
-    partitions = spread(
-        sensors.partitions(Texts.of_series(keys), publisher.partitions), publisher.partitions, first_row
-    )
-    if sensors:
-        keys = keys.replace({sensor.sensor_id: sensor.road for sensor in sensors.sensors})
-    if is_unmapped(stream, sensors):
-        run = run.with_columns(pl.lit(True).alias(UNMAPPED))
+def _send_run(publisher: Publisher, stream: str, run: pl.DataFrame, sensors: SensorMap) -> None:
+    keys = run.select(pl.coalesce(pl.col(name).cast(pl.String) for name in STREAMS[stream].key_fields if name in run))
     run.write_ndjson(lines := io.BytesIO())
-    publisher.send(partitions.tolist(), keys.to_list(), lines.getvalue().split(b"\n")[:-1])
+    publish(publisher, stream, sensors, Texts.of_series(keys.to_series()), lines.getvalue().split(b"\n")[:-1])

@@ -4,22 +4,19 @@ import logging
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-import polars as pl
-
-from ebbwatch.demo.feeds import simulated_feed
+from ebbwatch.engine.processor import Setup
+from ebbwatch.engine.stored import stored_setup
 from ebbwatch.engine.timeline import closing_time
 from ebbwatch.errors import EbbwatchError, UnavailableError
-from ebbwatch.events.decoding import STREAMS
-from ebbwatch.events.files import Loaded, ReadOptions, Source, read_orders, read_readings, read_table
-from ebbwatch.events.files.tables import names_rows
-from ebbwatch.events.files.values.ids import parse_ids
+from ebbwatch.events.files import ReadOptions, Source
 from ebbwatch.events.sensors import SensorMap
+from ebbwatch.events.stream import STREAMS
 from ebbwatch.events.times import now_ms
 from ebbwatch.events.timing import TOLERANCE_MS, why_ahead
+from ebbwatch.log import open_publisher
 from ebbwatch.models.folder import Model
-from ebbwatch.producers.frames import ENTITY, Pace, event_times, send_closing_tick, send_frame
-from ebbwatch.producers.publisher import open_publisher
-from ebbwatch.producers.routing import FollowedMap, consumers_setup, has_store
+from ebbwatch.producers.frames import Pace, event_times, send_closing_tick, send_frame
+from ebbwatch.producers.routing import FollowedMap, has_store
 from ebbwatch.progress import Progress
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store, queries
@@ -35,6 +32,20 @@ class Produced:
     ends: dict[int, int] = field(default_factory=dict)  # the offset after each partition's last message
 
 
+def consumers_setup(
+    settings: Settings, stream: str, sensors: SensorMap | None = None, model: Model | None = None
+) -> Setup:
+    """The sensor map and time zone to send by: those that are given, else those that the stream's consumers use."""
+    stored = Setup()
+    if model is None and has_store(settings):
+        try:
+            with open_store(settings) as store:
+                stored = stored_setup(store, stream)
+        except UnavailableError as error:  # Kafka can take events while the store is away
+            log.warning("Sending without the consumers' sensor map and time zone. %s", error)
+    return Setup(model or stored.model, stored.site_choices | settings.site_choices, sensors or stored.given_sensors)
+
+
 def produce(
     settings: Settings,
     stream: str,
@@ -44,31 +55,28 @@ def produce(
     sensors: SensorMap | None = None,
     model: Model | None = None,
     speed: float | None = None,
-    history: bool = False,
     progress: Progress | None = None,
 ) -> Produced:
     """Send files or a frame in order of time, and end with a tick on every partition. Returns once all is durable.
 
-    `speed` replays that many times as fast as the events happened. `history` marks orders that raise no alert.
+    `speed` replays that many times as fast as the events happened.
     """
-    _check(stream, speed)
+    spec = STREAMS[stream]
+    _check(speed)
     setup = consumers_setup(settings, stream, sensors, model)
     options = options or ReadOptions()
     if options.timezone == "UTC":
         options = replace(options, timezone=setup.site.timezone)
-    if stream == "records":
-        loaded = _read_records(source, options, setup.model)
-    else:
-        loaded = (read_readings if stream == "traffic" else read_orders)(source, options)
-    frame = loaded.frame.with_columns(history=True) if history else loaded.frame
-    if stream == "traffic":
+    loaded = spec.read(source, options, setup.model)
+    frame = loaded.frame
+    if spec.uses_sensor_map:
         log.info("Readings are keyed by %s.", "road" if setup.sensors else "sensor, as no sensor map is known")
     times, followed = event_times(frame, stream), FollowedMap(settings, stream, setup.sensors)
     if not speed and (ahead := times[times > now_ms() + TOLERANCE_MS]).size:
         log.warning("%s of the events will be rejected. %s", f"{len(ahead):,}", why_ahead(ahead[0] - now_ms()))
     with open_publisher(settings, stream) as publisher:
         # A replay does not wait years for the strays at its end.
-        paced = int(times.searchsorted(closing_time(times, STREAMS[stream].timing))) if speed and len(frame) else 0
+        paced = int(times.searchsorted(closing_time(times, spec.timing))) if speed and len(frame) else 0
         if speed and paced:
             send_frame(publisher, stream, frame[:paced], followed, Pace(speed, int(times[0])), progress)
         send_frame(publisher, stream, frame[paced:], followed, None, None if paced else progress)
@@ -86,12 +94,15 @@ def produce_simulated(
     progress: Progress | None = None,
 ) -> Produced:
     """Send simulated history up to now. With `speed`, carry on from there until interrupted."""
-    _check(stream, speed)
-    if speed and speed > 1 and stream != "records":
+    spec = STREAMS[stream]
+    _check(speed)
+    if not spec.simulator:
+        raise EbbwatchError(f"The {stream} stream has no simulator. Name a file.")
+    if speed and speed > 1 and not spec.is_timed_by_log:
         _check_only_simulated(settings, stream)
     followed = FollowedMap(settings, stream, consumers_setup(settings, stream, sensors, model).sensors)
     start_ms = now_ms()
-    past, future = simulated_feed(stream, start_ms)
+    past, future = spec.part(spec.simulator)(start_ms)
     with open_publisher(settings, stream) as publisher:
         send_frame(publisher, stream, past, followed, progress=progress)
         send_closing_tick(publisher, stream, past, followed())
@@ -100,13 +111,11 @@ def produce_simulated(
             log.info("Sent %s simulated events of history. Carrying on live; Ctrl-C stops.", f"{len(past):,}")
             pace = Pace(speed, start_ms)
             for frame in future:
-                send_frame(publisher, stream, frame, followed, Pace(speed, 0) if stream == "records" else pace)
+                send_frame(publisher, stream, frame, followed, Pace(speed, 0) if spec.is_timed_by_log else pace)
         return produced
 
 
-def _check(stream: str, speed: float | None) -> None:
-    if stream not in ENTITY:
-        raise EbbwatchError(f"There is no stream called {stream!r}. Give one of {', '.join(ENTITY)}.")
+def _check(speed: float | None) -> None:
     if speed is not None and not 0 < speed < float("inf"):
         raise EbbwatchError("--speed must be above 0: 1 is real time, and 60 is an hour a minute.")
 
@@ -119,14 +128,3 @@ def _check_only_simulated(settings: Settings, stream: str) -> None:
                     f"Above --speed 1 a simulation runs ahead of the clock, and {settings.topic(stream)} holds real "
                     "events. Give it an EBBWATCH_NAMESPACE of its own."
                 )
-
-
-def _read_records(source: Source, options: ReadOptions, model: Model | None) -> Loaded:
-    """The model may be unknown, or change, so a cell that could be a number or a category is sent as both."""
-    loaded = read_table(source, options, ["id", *(model.manifest.features if model else ())], as_written=True)
-    frame = loaded.frame
-    header = "id" if "id" in frame else next(filter(names_rows, frame), pl.Series()).name
-    if header != "id":
-        log.info("Each record's id is its %s. --column id=HEADER names another.", repr(header) if header else "row")
-    ids = parse_ids(frame[header])[0] if header else pl.int_range(1, len(frame) + 1, eager=True).cast(pl.String)
-    return replace(loaded, frame=frame.with_columns(id=ids))

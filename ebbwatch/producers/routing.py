@@ -3,41 +3,23 @@
 import logging
 import threading
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ebbwatch.compiled import Ints
-from ebbwatch.engine.processor import Setup
-from ebbwatch.engine.replay import spread
-from ebbwatch.engine.stored import stored_setup
 from ebbwatch.errors import EbbwatchError, UnavailableError
-from ebbwatch.events.decoding import MAX_EVENT_BYTES
-from ebbwatch.events.schemas import UNMAPPED
-from ebbwatch.events.sensors import SensorMap
+from ebbwatch.events.controls import UNMAPPED
+from ebbwatch.events.sensors import SensorMap, partitions_of
+from ebbwatch.events.stream import MAX_EVENT_BYTES, STREAMS
 from ebbwatch.events.texts import Texts
-from ebbwatch.models.folder import Model
+from ebbwatch.log.port import Publisher
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store, queries
+from ebbwatch.state.registry import Registry
 
 FOLLOW_SECONDS = 5.0
 _UNMAPPED_END = b',"%b":true}' % UNMAPPED.encode()
 
 log = logging.getLogger(__name__)
-
-
-def consumers_setup(
-    settings: Settings, stream: str, sensors: SensorMap | None = None, model: Model | None = None
-) -> Setup:
-    """The sensor map and time zone to send by: those that are given, else those that the stream's consumers use."""
-    stored = Setup()
-    if model is None and has_store(settings):
-        try:
-            with open_store(settings) as store:
-                stored = stored_setup(store, stream)
-        except UnavailableError as error:  # Kafka can take events while the store is away
-            log.warning("Sending without the consumers' sensor map and time zone. %s", error)
-    return Setup(model or stored.model, stored.site_choices | settings.site_choices, sensors or stored.given_sensors)
 
 
 def has_store(settings: Settings) -> bool:
@@ -52,7 +34,7 @@ class FollowedMap:
         self._named: tuple[str | None, str | None] = None, None  # the consumers' map and model, as last seen
         self._theirs = self._sensors.id
         self._looked_at = time.monotonic()
-        self._follows = stream == "traffic"
+        self._follows = STREAMS[stream].uses_sensor_map
         if self._follows:
             try:
                 self._look()
@@ -71,11 +53,9 @@ class FollowedMap:
         if not has_store(self._settings):
             return
         with open_store(self._settings) as store:
-            metadata = next(
-                (metadata for metadata in queries.read_metadata(store, self._stream) if metadata.counts), None
-            )
-            if metadata and (metadata.sensors, metadata.model) != self._named:
-                theirs, self._named = stored_setup(store, self._stream).sensors, (metadata.sensors, metadata.model)
+            used = (each for each in queries.read_metadata(store, self._stream) if each.counts)
+            if (metadata := next(used, None)) and (metadata.sensors, metadata.model) != self._named:
+                theirs, self._named = Registry(store).sensors_of(metadata), (metadata.sensors, metadata.model)
                 if theirs.id != self._theirs:
                     self._sensors, self._theirs = theirs, theirs.id
 
@@ -85,8 +65,8 @@ class FollowedMap:
 
 
 def is_unmapped(stream: str, sensors: SensorMap) -> bool:
-    """Such readings say so, and consumers that have a map then gather them by road."""
-    return stream == "traffic" and not sensors
+    """Such events say so, and consumers that have a map then gather them by road."""
+    return STREAMS[stream].uses_sensor_map and not sensors
 
 
 def as_sent(stream: str, sensors: SensorMap, events: list[bytes]) -> list[bytes]:
@@ -97,11 +77,8 @@ def as_sent(stream: str, sensors: SensorMap, events: list[bytes]) -> list[bytes]
     return [event.rstrip()[:-1] + _UNMAPPED_END if len(event) <= most else event for event in events]
 
 
-def partitions_of(entities: Texts, sensors: SensorMap, count: int) -> Ints:
-    """Orders and records have an empty map. Events with no key are dealt out as a file run deals them."""
-    return spread(sensors.partitions(entities, count), count)
-
-
-def keys_of(entities: Texts, sensors: SensorMap) -> Sequence[str | None]:
-    keys = sensors.keys(entities) if sensors else entities.to_list()
-    return keys if entities.sizes.all() else [key or None for key in keys]
+def publish(publisher: Publisher, stream: str, sensors: SensorMap, keys: Texts, events: list[bytes]) -> None:
+    """Queue well-formed events, each on the partition of its key."""
+    message_keys = [sensors.key(key) or None for key in keys.to_list()]
+    partitions = partitions_of(keys, sensors, publisher.partitions).tolist()
+    publisher.send(partitions, message_keys, as_sent(stream, sensors, events))

@@ -8,6 +8,7 @@ import msgspec
 from ebbwatch.errors import EbbwatchError, UnavailableError
 from ebbwatch.events.sensors import Sensor, SensorMap
 from ebbwatch.models.folder import Model
+from ebbwatch.state.metadata import Metadata
 from ebbwatch.state.store import PartitionId, Store
 
 MODELS = "models"
@@ -67,6 +68,12 @@ class Registry:
             content = self._needed("maps", map_id, "--sensors")
             self._maps[map_id] = SensorMap(msgspec.json.decode(content, type=list[Sensor]))
         return self._maps[map_id]
+
+    def sensors_of(self, metadata: Metadata) -> SensorMap:
+        """The map that a partition goes by: the one that its worker was given, or else its model's."""
+        if metadata.sensors:
+            return self.sensors(metadata.sensors)
+        return self.model(metadata.model).sensors if metadata.model else SensorMap()
 
     def restore(self) -> None:
         """Put back the models and maps in use, in case the store has lost them."""

@@ -1,20 +1,17 @@
 """The API and the console as one application."""
 
 from functools import cache
-from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from ebbwatch.errors import EbbwatchError, UnavailableError
-from ebbwatch.events.decoding import STREAMS
 from ebbwatch.web import api, console
 from ebbwatch.web.access import Access
-from ebbwatch.web.api.events import send_events
 from ebbwatch.web.api.openapi import describe
 from ebbwatch.web.backend import Backend
 from ebbwatch.web.backend.errors import ConflictError, NotFoundError, TooLargeError
@@ -23,7 +20,6 @@ from ebbwatch.web.guard import FOR_PROGRAMS, Guard
 
 _STATUSES: dict[type, int] = {NotFoundError: 404, ConflictError: 409, TooLargeError: 413, UnavailableError: 503}
 _EXPLAINED = EbbwatchError, HTTPException, RequestValidationError, ClientDisconnect
-_EVENT_PATHS: dict[str, Any] = {f"/v1/events/{stream}": stream for stream in STREAMS}
 
 
 def create_app(backend: Backend, access: Access, notice: str = "") -> ASGIApp:
@@ -44,18 +40,7 @@ def create_app(backend: Backend, access: Access, notice: str = "") -> ASGIApp:
     for kind in _EXPLAINED:
         app.add_exception_handler(kind, _explain)
 
-    async def routed(scope: Scope, receive: Receive, send: Send) -> None:
-        """Events go straight to their route, as FastAPI's layers would cost a single event a third of its time."""
-        if scope["method"] != "POST" or scope["path"] not in _EVENT_PATHS:
-            return await app(scope, receive, send)
-        request = Request({**scope, "app": app}, receive)
-        try:
-            response = await send_events(_EVENT_PATHS[scope["path"]], request)
-        except _EXPLAINED as error:
-            response = await _explain(request, error)
-        return await response(scope, receive, send)
-
-    return Guard(routed, access)
+    return Guard(app, access)
 
 
 async def _explain(request: Request, error: Exception) -> Response:

@@ -14,6 +14,7 @@ from ebbwatch.consumers.service import tuned_interpreter
 from ebbwatch.engine.processor import Setup
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.sensors import SensorMap
+from ebbwatch.events.stream import STREAMS
 from ebbwatch.models.folder import Model
 from ebbwatch.settings import Settings
 from ebbwatch.web.access import Access
@@ -37,9 +38,10 @@ def setups_of(settings: Settings, models: Iterable[Model | str | Path], sensors:
         model = each if isinstance(each, Model) else Model.load(each)
         if by_stream.setdefault(model.manifest.stream, model) is not model:
             raise EbbwatchError(f"Two models score {model.manifest.stream}. Give --model once for each stream.")
+    mapped = dict.fromkeys(name for name, stream in STREAMS.items() if stream.uses_sensor_map)
     return {
-        stream: Setup(model, settings.site_choices, sensors if stream == "traffic" else None)
-        for stream, model in ({"traffic": None} | by_stream).items()
+        stream: Setup(model, settings.site_choices, sensors if STREAMS[stream].uses_sensor_map else None)
+        for stream, model in (mapped | by_stream).items()
     }
 
 

@@ -14,10 +14,9 @@ import numpy as np
 import redis
 
 from ebbwatch.consumers.rejects import read_rejects
-from ebbwatch.events.texts import Texts
-from ebbwatch.producers.frames import ENTITY
-from ebbwatch.producers.publisher import open_publisher
-from ebbwatch.producers.routing import partitions_of
+from ebbwatch.events.sensors import partitions_of
+from ebbwatch.events.stream import STREAMS
+from ebbwatch.log import open_publisher
 from ebbwatch.state import open_store, queries
 from ebbwatch.state.changelog import Changelog, digest
 from ebbwatch.state.registry import Registry
@@ -32,7 +31,7 @@ POISON = [b"\xff\xfe", b"[]", b'{"timestamp": "2024', b'{"timestamp": 1700000000
 def messy(frame, stream, sensors, partitions):
     """A frame's events as partition and message, with repeats, poison and strays among them."""
     chance = random.Random(SEED)
-    homes = partitions_of(Texts.of_series(frame[ENTITY[stream]]), sensors, partitions).tolist()
+    homes = partitions_of(STREAMS[stream].of_frame(frame).key, sensors, partitions).tolist()
     messages = []
     for home, message in zip(homes, frame.write_ndjson().encode().splitlines(), strict=True):
         messages.append((home, message))

@@ -4,6 +4,7 @@ import pytest
 
 from ebbwatch.consumers import health, outbox, worker
 from ebbwatch.demo.shop import simulate_shop
+from ebbwatch.streams.orders.spec import ORDERS
 from tests.consumers.support import Receiver, Scripted
 from tests.support import NOON
 
@@ -31,7 +32,7 @@ def shop_model(shop, tmp_path_factory):
 
 @pytest.fixture
 def scripted(monkeypatch):
-    monkeypatch.setattr(worker, "processor_for", lambda _: Scripted)
+    monkeypatch.setattr(type(ORDERS), "processor", lambda _: Scripted)
 
 
 @pytest.fixture

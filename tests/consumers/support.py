@@ -15,15 +15,15 @@ from ebbwatch.consumers.metrics import exposition
 from ebbwatch.consumers.worker import Worker
 from ebbwatch.engine.processor import Effects, Processor, Setup
 from ebbwatch.events.alerts import Alert
-from ebbwatch.events.decoding import ORDERS
-from ebbwatch.events.schemas import Control
+from ebbwatch.events.controls import Control
 from ebbwatch.events.sensors import SensorMap
+from ebbwatch.log import open_publisher
 from ebbwatch.log.cluster import confluent_config
 from ebbwatch.producers.frames import send_frame
-from ebbwatch.producers.publisher import open_publisher
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store, queries
 from ebbwatch.state.registry import Registry
+from ebbwatch.streams.orders.spec import ORDERS
 from tests.support import NOON, drain, messages_in
 
 SECRET = "whsec_" + "c2VjcmV0" * 4

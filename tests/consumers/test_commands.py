@@ -12,10 +12,10 @@ from ebbwatch.consumers.commands import submit
 from ebbwatch.consumers.pruning import prune_models, reserving
 from ebbwatch.consumers.worker import Worker
 from ebbwatch.engine.processor import Effects, Setup
-from ebbwatch.events.schemas import ERASE, USE_MODEL, Control
+from ebbwatch.events.controls import ERASE, USE_MODEL, Control
+from ebbwatch.log import open_publisher
 from ebbwatch.log.cluster import ensure_topic, topic_partitions
 from ebbwatch.models.folder import Model
-from ebbwatch.producers.publisher import open_publisher
 from ebbwatch.settings import load_settings
 from ebbwatch.state import open_store, queries
 from ebbwatch.state.registry import Registry

@@ -11,9 +11,10 @@ import pytest
 
 from devtools.servers import Alertmanager, Prometheus
 from ebbwatch.consumers.endpoint import serving_metrics
-from ebbwatch.consumers.metrics import FAMILIES, GAUGES
+from ebbwatch.consumers.metrics import FAMILIES
 from ebbwatch.demo.roads import simulate_roads
 from ebbwatch.engine.processor import Setup
+from ebbwatch.events.stream import STREAMS
 from ebbwatch.events.times import DAY, to_datetime
 from ebbwatch.models.folder import Model
 from ebbwatch.offline.traffic.train import train
@@ -37,7 +38,8 @@ def test_each_rule_has_a_test_and_a_runbook_entry_and_each_metric_is_documented(
         assert f"alertname: {name}" in (DEPLOY / "prometheus/rules_test.yml").read_text()
         assert f"## {name}\n" in (ROOT / "docs/runbook.md").read_text()
     manual = (ROOT / "docs/operations.md").read_text()
-    assert [name for name in [*FAMILIES, *(name for name, *_ in GAUGES.values())] if f"`{name}" not in manual] == []
+    gauges = [name for stream in STREAMS.values() for name in stream.gauges]
+    assert [name for name in [*FAMILIES, *gauges] if f"`{name}" not in manual] == []
 
 
 def test_compose_publishes_ports_on_loopback_only_and_mounts_files_that_exist():

@@ -12,8 +12,8 @@ from ebbwatch.engine.processor import Setup
 from ebbwatch.events.files import read_sensors
 from ebbwatch.events.sensors import SensorMap
 from ebbwatch.events.times import DAY, HOUR
+from ebbwatch.log import open_publisher
 from ebbwatch.models.folder import Model
-from ebbwatch.producers.publisher import open_publisher
 from tests.consumers.chaos import Chaos, distinct, messy, outcome
 from tests.consumers.support import SECRET, changed, topic
 from tests.mishaps import delayed, uploaded, with_wrong_times

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from ebbwatch.demo.roads import simulate_roads
 from ebbwatch.engine.engine import Engine
 from ebbwatch.engine.processor import Setup
-from ebbwatch.engine.processors import processor_for
-from ebbwatch.events.decoding import MAX_EVENT_BYTES
+from ebbwatch.events.stream import MAX_EVENT_BYTES, STREAMS
 from ebbwatch.events.times import DAY, to_ms
 from ebbwatch.models.folder import Model
 from ebbwatch.settings import Settings
@@ -48,7 +47,7 @@ class Stream:
 
     def run(self, messages, cuts=(), restarts=()):
         """One partition. At a restart the worker dies having processed the next batch, but before its commit."""
-        kind, partition_id, alerts = processor_for(self.name), PartitionId(self.name, 0), []
+        kind, partition_id, alerts = STREAMS[self.name].processor(), PartitionId(self.name, 0), []
         crashes = {int(place * len(messages)) for place in restarts}
         ends = sorted({int(place * len(messages)) for place in cuts} | crashes | {len(messages)})
         with open_store(Settings(state=self._redis_url, namespace=uuid.uuid4().hex)) as store:

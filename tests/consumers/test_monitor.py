@@ -10,19 +10,19 @@ from ebbwatch.consumers.health import Sample
 from ebbwatch.consumers.monitor.drift import Drift
 from ebbwatch.consumers.monitor.episodes import Episodes
 from ebbwatch.consumers.monitor.quiet import DAY_SECONDS, Quiet
-from ebbwatch.consumers.source import EndOffsets
 from ebbwatch.demo.records import simulate_records
 from ebbwatch.engine.partition import Partition
 from ebbwatch.engine.processor import Setup
-from ebbwatch.events.decoding import RECORDS
-from ebbwatch.events.schemas import TICK, Control
+from ebbwatch.events.controls import TICK, Control
 from ebbwatch.events.sensors import SensorMap
 from ebbwatch.events.times import HOUR, MINUTE
+from ebbwatch.log import open_publisher
+from ebbwatch.log.port import EndOffsets
 from ebbwatch.offline.tables.train import train_table
 from ebbwatch.producers.frames import send_frame
-from ebbwatch.producers.publisher import open_publisher
 from ebbwatch.state.metadata import Metadata
 from ebbwatch.streams.records.processor import RecordsProcessor
+from ebbwatch.streams.records.spec import RECORDS
 from tests.consumers.support import all_metadata, changed, counts, running, topic
 from tests.support import NOON, send, until
 

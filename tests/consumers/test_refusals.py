@@ -10,7 +10,7 @@ from ebbwatch.consumers.outbox import retry_queue
 from ebbwatch.consumers.outbox.posting import RefusedError
 from ebbwatch.engine.processor import Effects
 from ebbwatch.events.alerts import Alert
-from ebbwatch.events.schemas import ERASE, Control
+from ebbwatch.events.controls import ERASE, Control
 from ebbwatch.state import open_store
 from ebbwatch.state.store import PartitionId
 from tests.consumers.support import SECRET, Scripted, changed, metric, raise_alert, running

@@ -6,9 +6,10 @@ from contextlib import closing
 import msgspec
 import redis
 
-from ebbwatch.consumers.rejects import discard_rejects, open_dead_letters, read_rejects, replay_rejects
+from ebbwatch.consumers.rejects import discard_rejects, read_rejects, replay_rejects
 from ebbwatch.engine.processor import Setup
 from ebbwatch.events.alerts import Reject
+from ebbwatch.log import open_log
 from ebbwatch.state import open_store, queries
 from ebbwatch.state.sqlite_store import SqliteStore
 from tests.consumers.support import changed, counts, expire, topic
@@ -73,7 +74,7 @@ def test_a_reject_that_a_crash_files_twice_is_replayed_once(embedded_settings, m
 
 def test_a_bridges_message_that_was_discarded_is_listed_again_only_for_another_fault(live_settings):
     def listed_after(reason):
-        with open_store(live_settings) as store, closing(open_dead_letters(live_settings, store)) as rejects:
+        with open_store(live_settings) as store, closing(open_log(live_settings, store).dead_letters()) as rejects:
             rejects.add({"app[0]@0": msgspec.json.encode(Reject("bridge", reason, "app[0]@0", "{}"))})
             rejects.remove(found := rejects.read())
         return [reject.reason for reject in found.values()]

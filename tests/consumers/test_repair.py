@@ -10,7 +10,7 @@ import pytest
 import redis
 
 from devtools.samples import ARCHIVES
-from ebbwatch.producers.publisher import open_publisher
+from ebbwatch.log import open_publisher
 from ebbwatch.state import open_store
 from ebbwatch.streams.orders import queries as order_queries
 from tests.consumers.support import changed, counts, running
@@ -56,7 +56,7 @@ def test_repair_restores_the_scores_of_a_shop(poisoned, sample, cli, embedded_se
         files = ["history.csv"]
     with running(poisoned) if poisoned.kafka else nullcontext():
         for _ in range(2):
-            assert cli("repair", "orders", *files, "--json", settings=poisoned).json()["customers"] == 0
+            assert cli("repair", "orders", *files, "--json", settings=poisoned).json()["left"] is None
     assert errors(cli, poisoned, "orders") == ""
 
     calm, exports = changed(embedded_settings, state="calm.db", partitions=1), []

@@ -13,8 +13,8 @@ from confluent_kafka.admin import AdminClient
 from devtools.servers import Redis
 from ebbwatch.events.sensors import SensorMap
 from ebbwatch.events.times import DAY
+from ebbwatch.log import open_publisher
 from ebbwatch.producers.frames import send_frame
-from ebbwatch.producers.publisher import open_publisher
 from tests.consumers import forked
 from tests.consumers.support import changed, counts
 from tests.support import until

@@ -7,7 +7,6 @@ import msgspec
 import numpy as np
 import pytest
 
-from ebbwatch.consumers import worker as worker_module
 from ebbwatch.consumers.commands import submit
 from ebbwatch.consumers.worker import Worker
 from ebbwatch.engine.engine import Engine
@@ -15,14 +14,14 @@ from ebbwatch.engine.processor import Effects, Processor, Setup
 from ebbwatch.engine.stored import read_partitions
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.alerts import Alert
-from ebbwatch.events.decoding import ORDERS
-from ebbwatch.events.schemas import MARK, TICK, USE_MODEL, Control
+from ebbwatch.events.controls import MARK, TICK, USE_MODEL, Control
 from ebbwatch.events.times import HOUR, NEVER, SECOND
 from ebbwatch.models.folder import Manifest, Model
 from ebbwatch.state import open_store, queries
 from ebbwatch.state.metadata import MARKS, OPEN_ALERTS
 from ebbwatch.state.registry import Registry
 from ebbwatch.state.store import PartitionId
+from ebbwatch.streams.orders.spec import ORDERS
 from tests.support import NOON, batch, order, send
 
 
@@ -50,7 +49,7 @@ class Counting(Processor):
 
 @pytest.fixture(autouse=True)
 def _counting(monkeypatch):
-    monkeypatch.setattr(worker_module, "processor_for", lambda _: Counting)
+    monkeypatch.setattr(type(ORDERS), "processor", lambda _: Counting)
 
 
 def drain(settings):

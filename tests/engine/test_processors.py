@@ -13,8 +13,8 @@ from ebbwatch.demo.roads import simulate_roads
 from ebbwatch.demo.shop import simulate_shop
 from ebbwatch.engine.engine import Engine
 from ebbwatch.engine.processor import Setup
-from ebbwatch.engine.processors import processor_for
-from ebbwatch.events.schemas import TICK, Control
+from ebbwatch.events.controls import TICK, Control
+from ebbwatch.events.stream import STREAMS
 from ebbwatch.events.times import DAY, to_ms
 from ebbwatch.offline.customers.training import train as train_customers
 from ebbwatch.offline.tables.train import train_table
@@ -82,7 +82,7 @@ def run(case, tmp_path_factory):
             engine, alerts, start = None, [], 0
             while start < len(messages):
                 if engine is None or restart():
-                    engine = Engine(processor_for(case.stream), store, case.setup, 1)
+                    engine = Engine(STREAMS[case.stream].processor(), store, case.setup, 1)
                     assert max(engine.claim(0), 0) == start
                 values = messages[start : start + sizes()]
                 alerts += engine.step([batch(values, start=start, arrival_ms=START + 999 * DAY)]).alerts

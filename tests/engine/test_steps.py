@@ -6,12 +6,10 @@ import msgspec
 import pytest
 
 from ebbwatch.engine import engine as engine_module
-from ebbwatch.engine import pipeline
 from ebbwatch.engine.engine import Engine
 from ebbwatch.engine.processor import Effects, Processor, Setup
 from ebbwatch.errors import UnavailableError
-from ebbwatch.events.decoding import ORDERS
-from ebbwatch.events.schemas import TICK, USE_MODEL, Control
+from ebbwatch.events.controls import TICK, USE_MODEL, Control
 from ebbwatch.events.times import HOUR
 from ebbwatch.models.folder import Manifest, Model
 from ebbwatch.models.site import Site
@@ -19,6 +17,7 @@ from ebbwatch.state import open_store
 from ebbwatch.state.changelog import Changelog
 from ebbwatch.state.registry import Registry
 from ebbwatch.state.store import PartitionId
+from ebbwatch.streams.orders.spec import ORDERS
 from tests import support
 from tests.support import NOON
 
@@ -72,7 +71,7 @@ def test_a_new_model_brings_its_time_zone_to_the_rest_of_the_batch(store):
 
 
 def test_commits_that_leave_early_are_fenced_one_by_one(store, monkeypatch):
-    monkeypatch.setattr(pipeline, "EARLY_BYTES", 1)
+    monkeypatch.setattr(engine_module, "EARLY_BYTES", 1)
     engine = started(store)
     store.claim(SHARDS[1])
     committed = engine.step([batch(number, NOON + number) for number in range(3)])
@@ -81,7 +80,7 @@ def test_commits_that_leave_early_are_fenced_one_by_one(store, monkeypatch):
 
 
 def test_an_early_commit_that_fails_stops_those_behind_it(live_settings, monkeypatch):
-    monkeypatch.setattr(pipeline, "EARLY_BYTES", 1)
+    monkeypatch.setattr(engine_module, "EARLY_BYTES", 1)
     with open_store(live_settings) as store:
         engine, calls = started(store), []
 

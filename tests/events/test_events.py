@@ -1,19 +1,22 @@
 import json
 from datetime import UTC, datetime, timedelta, timezone
 
+import msgspec
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kafka.partitioner.default import murmur2
 
-from ebbwatch.events.decoding import ORDERS, RECORDS, TRAFFIC
-from ebbwatch.events.fields import Fields, Packed
 from ebbwatch.events.ids import NO_ID, clean_id
 from ebbwatch.events.index import Index
+from ebbwatch.events.packed import PackedFields
 from ebbwatch.events.sensors import Sensor, SensorMap
 from ebbwatch.events.texts import Texts
 from ebbwatch.events.times import to_ms
+from ebbwatch.streams.orders.spec import ORDERS
+from ebbwatch.streams.records.spec import RECORDS
+from ebbwatch.streams.traffic.spec import TRAFFIC
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
 NOON = to_ms("2024-03-04T12:00:00Z")
@@ -140,19 +143,24 @@ EAST = timezone(timedelta(hours=5, minutes=30))
 MOMENTS = st.datetimes(timezones=st.sampled_from([None, UTC, EAST])) | st.just(datetime.min.replace(tzinfo=EAST))
 
 
+def packed(names, *chunks):
+    struct = msgspec.defstruct("Row", names)
+    return PackedFields(names, ([struct(*row) for row in chunk] for chunk in chunks), "Asia/Tokyo")
+
+
 @seeded
 @given(st.lists(st.tuples(IDS, MOMENTS, st.none() | st.floats(allow_nan=False), st.booleans()), max_size=20))
 def test_columns_hold_what_python_reads_from_each_value(rows):
-    fields = Fields(["id", "time", "number", "flag"], [Packed.of(rows[:2]), Packed.of(rows[2:])])
+    fields = packed(["id", "time", "number", "flag"], rows[:2], rows[2:])
     assert fields.ids("id").to_list() == [clean_id(row[0]) for row in rows]
-    assert fields.times("time", "Asia/Tokyo").tolist() == [to_ms(row[1], "Asia/Tokyo") for row in rows]
+    assert fields.times("time").tolist() == [to_ms(row[1], "Asia/Tokyo") for row in rows]
     np.testing.assert_array_equal(fields.numbers("number"), np.array([row[2] for row in rows], float))
     assert fields.flags("flag").tolist() == [row[3] for row in rows]
 
 
 def test_a_batch_or_a_text_too_long_for_short_headers_becomes_columns():
     ids = [*range(-35_000, 35_000), -(2**63), -(2**31) - 1, 2**63, 2**64 - 1, "x" * 70_000]
-    assert Fields(["id"], [Packed.of([(each,) for each in ids])]).ids("id").to_list() == list(map(str, ids))
+    assert packed(["id"], [(each,) for each in ids]).ids("id").to_list() == list(map(str, ids))
 
 
 def test_positions_count_from_the_first_message_of_a_long_batch():

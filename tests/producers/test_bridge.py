@@ -12,9 +12,9 @@ import pytest
 from ebbwatch.consumers.rejects import read_rejects
 from ebbwatch.engine.stored import read_partitions
 from ebbwatch.errors import UnavailableError
+from ebbwatch.log.kafka import KafkaPublisher
 from ebbwatch.producers.bridge.loop import Bridge
 from ebbwatch.producers.client import Client
-from ebbwatch.producers.publisher import KafkaPublisher
 from ebbwatch.producers.translators.base import OrderChange
 from ebbwatch.producers.translators.order_book import WAITING, OrderBook, forget_customer
 from ebbwatch.state import open_store

@@ -13,17 +13,18 @@ from ebbwatch.demo import feeds
 from ebbwatch.demo.roads import simulate_roads
 from ebbwatch.demo.shop import simulate_shop
 from ebbwatch.engine.processor import Setup
-from ebbwatch.engine.processors import processor_for
 from ebbwatch.engine.replay import replay
 from ebbwatch.engine.stored import read_partitions
-from ebbwatch.events.columns import Orders, Readings
 from ebbwatch.events.files import ReadOptions
+from ebbwatch.events.stream import STREAMS
 from ebbwatch.events.times import DAY, HOUR, SECOND, to_ms
 from ebbwatch.log.local import LocalLog
 from ebbwatch.producers import frames
 from ebbwatch.producers.frames import Pace
 from ebbwatch.producers.produce import produce
 from ebbwatch.state import open_store
+from ebbwatch.streams.orders.spec import Orders
+from ebbwatch.streams.traffic.spec import Readings
 
 START = to_ms("2024-03-04")
 
@@ -41,7 +42,7 @@ def test_a_stream_ends_as_a_file_run_does(settings, drain, stream):
         frame, setup = roads.readings, Setup(given_sensors=roads.sensors)
     else:
         frame, setup = simulate_shop(START, 200, customers=200).orders, Setup()
-    kind, events = processor_for(stream), (Readings if stream == "traffic" else Orders).of_frame(frame)
+    kind, events = STREAMS[stream].processor(), (Readings if stream == "traffic" else Orders).of_frame(frame)
     expected = replay(kind, setup, events, settings.partitions)
 
     done = produce(
@@ -64,13 +65,6 @@ def test_the_consumers_map_and_time_zone_are_used(embedded_settings, drain, cli)
     ran = cli("produce", "traffic", "-", stdin="timestamp,sensor_id,speed\n" + rows, settings=embedded_settings)
     assert "times in Asia/Tokyo" in ran.stderr
     assert drain(embedded_settings, "traffic", setup)[0] == {"applied": 8}
-
-
-def test_history_is_marked(embedded_settings):
-    produce(
-        embedded_settings, "orders", pl.DataFrame({"date": ["2024-03-04"], "customer": "a", "total": 5}), history=True
-    )
-    assert [event["history"] for event in inbox_of(embedded_settings, "orders") if "amount" in event] == [True]
 
 
 @pytest.mark.parametrize(("header", "ids"), [("ID", ["007", "8"]), ("customerID", ["007", "8"]), ("code", ["1", "2"])])
@@ -102,12 +96,12 @@ def test_speed_scales_time(monkeypatch):
     ]
 
 
-@pytest.mark.parametrize("stream", ["traffic", "orders"])
-def test_a_simulated_feed_carries_on_and_repeats_itself_when_restarted(stream, monkeypatch):
+@pytest.mark.parametrize("feed", [feeds.roads, feeds.shop])
+def test_a_simulated_feed_carries_on_and_repeats_itself_when_restarted(feed, monkeypatch):
     monkeypatch.setattr(feeds, "ROAD_HISTORY_DAYS", 1)
-    past, future = feeds.simulated_feed(stream, START + HOUR)
+    past, future = feed(START + HOUR)
     whole = pl.concat([past, *islice(future, 3)])
-    later, _ = feeds.simulated_feed(stream, START + DAY + HOUR)
+    later, _ = feed(START + DAY + HOUR)
     assert whole["timestamp"].is_sorted()
     assert whole.filter(pl.col("timestamp").is_between(later["timestamp"][0], later["timestamp"][-1])).equals(later)
     assert past["timestamp"].dt.epoch("ms")[-1] < START + HOUR

@@ -8,7 +8,6 @@ import pytest
 
 from ebbwatch.engine.partition import Partition
 from ebbwatch.engine.processor import Setup
-from ebbwatch.events.decoding import ORDERS
 from ebbwatch.events.files import read_orders
 from ebbwatch.producers.translators import order_book
 from ebbwatch.producers.translators.base import UntranslatableError
@@ -19,6 +18,7 @@ from ebbwatch.producers.translators.segment import Segment
 from ebbwatch.producers.translators.shopify import Shopify
 from ebbwatch.state import open_store
 from ebbwatch.streams.orders.processor import OrdersProcessor
+from ebbwatch.streams.orders.spec import ORDERS
 
 NOON = "2024-03-18T12:00:00Z"
 NOON_MS = 1_710_763_200_000

@@ -9,7 +9,7 @@ import redis
 from devtools.samples import ARCHIVES, go_on, restore_redis
 from devtools.servers import Redis
 from ebbwatch.consumers.rollout import check_model
-from ebbwatch.events.decoding import STREAMS
+from ebbwatch.events.stream import STREAMS
 from ebbwatch.models import folder
 from ebbwatch.models.folder import Model
 from ebbwatch.settings import Settings

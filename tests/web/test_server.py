@@ -15,7 +15,7 @@ import pytest
 from devtools.servers import Redis
 from ebbwatch.demo import live
 from ebbwatch.errors import EbbwatchError, UnavailableError
-from ebbwatch.producers.publisher import LocalPublisher
+from ebbwatch.log.local import LocalPublisher
 from ebbwatch.web.access import Access, Right
 from ebbwatch.web.backend import status as stream_status
 from ebbwatch.web.backend.intake import Intake

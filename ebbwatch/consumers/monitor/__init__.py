@@ -2,7 +2,7 @@
 
 import math
 import time
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 from msgspec import field
@@ -15,10 +15,15 @@ from ebbwatch.engine.engine import Engine
 from ebbwatch.engine.task import Task
 from ebbwatch.events.alerts import Alert
 from ebbwatch.settings import Settings
-from ebbwatch.streams.traffic.outages import Outages
 
 LEASE = 0
 RECOVERY_SECONDS = 30  # after a server was away, producers get this long to come back too
+
+
+class Watcher(Protocol):
+    """A stream's own check for silence, where it knows the rhythm of its events. It is made with the store."""
+
+    def look(self, sample: Sample, episodes: Episodes) -> Findings: ...
 
 
 class Notes(msgspec.Struct):
@@ -36,7 +41,8 @@ class Monitor:
         self.watching = False
         self.drift: dict[str, float] = {}  # the index of each signal
         self._silence_s, self._engine, self._stream = settings.silence_s, engine, engine.kind.stream.name
-        self._outages = Outages(engine.store)
+        watcher = engine.kind.stream.part(engine.kind.stream.watcher)
+        self._watcher: Watcher | None = watcher and watcher(engine.store)
         self._last_sample_at, self._recovered_at = math.inf, -math.inf
         self._result: tuple[Task[Any], dict[str, Any], list[Alert]] | None = None
 
@@ -49,9 +55,9 @@ class Monitor:
             return
         notes, now_s = msgspec.convert(holder.metadata.monitor, Notes, str_keys=True), time.time()
         findings: Findings = {}
-        if self._stream == "traffic":  # sensors know their own intervals, so nothing needs learning
-            findings |= self._outages.look(sample, notes.episodes)
-        if self._silence_s or self._stream != "traffic":
+        if self._watcher:
+            findings |= self._watcher.look(sample, notes.episodes)
+        if self._silence_s or not self._watcher:
             findings |= notes.quiet.look(self._stream, sample, now_s, self._silence_s, notes.episodes)
         if sample.at < self._recovered_at:
             findings = {key: finding for key, finding in findings.items() if key in notes.episodes}

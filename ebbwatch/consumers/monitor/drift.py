@@ -7,7 +7,7 @@ import numpy as np
 
 from ebbwatch.consumers.monitor.episodes import MODEL_DRIFT, Finding, Findings
 from ebbwatch.engine.timeline import stream_time
-from ebbwatch.events.decoding import STREAMS
+from ebbwatch.events.stream import STREAMS
 from ebbwatch.events.times import HOUR, NO_TIME
 from ebbwatch.state.metadata import Metadata
 from ebbwatch.state.queries import total_gauges

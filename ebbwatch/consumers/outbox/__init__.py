@@ -14,9 +14,10 @@ from ebbwatch.consumers.outbox.http_sink import HttpSink, Notice
 from ebbwatch.consumers.outbox.relay import Relay, Sink
 from ebbwatch.consumers.outbox.sinks import AlertsCallback, AlertsTopic, Archive
 from ebbwatch.consumers.outbox.webhook import Webhook
-from ebbwatch.engine.pipeline import Committed
+from ebbwatch.engine.engine import Committed
 from ebbwatch.errors import UnavailableError
 from ebbwatch.events.alerts import Alert
+from ebbwatch.events.stream import STREAMS
 from ebbwatch.settings import Settings
 from ebbwatch.state.metadata import ALERTS_QUEUE, ARCHIVE_QUEUE, SCORES, OutboxMessage
 from ebbwatch.state.store import Commit, PartitionId, Store
@@ -38,7 +39,7 @@ class Delivery:
         on_alerts: Callable[[list[Alert]], None] | None = None,
     ) -> None:
         self._store, self._owned, self._caught_up = store, owned, caught_up
-        self._scores_wanted = settings.scores_topic and stream == "orders"
+        self._scores_wanted = settings.scores_topic and STREAMS[stream].publishes_scores
         self._drained = False
         self.keeps_alerts = bool(settings.kafka or on_alerts)  # otherwise nothing would ever empty their lane
         self.relays: dict[str, Relay] = {}

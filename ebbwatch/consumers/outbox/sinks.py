@@ -8,10 +8,11 @@ from itertools import repeat
 import msgspec
 
 from ebbwatch.consumers.outbox.relay import Sink
-from ebbwatch.consumers.rejects import open_dead_letters
 from ebbwatch.events.alerts import Alert
+from ebbwatch.events.stream import STREAMS
+from ebbwatch.log import open_log
 from ebbwatch.log.cluster import topic_partitions
-from ebbwatch.producers.publisher import BY_KEY, KafkaPublisher
+from ebbwatch.log.kafka import BY_KEY, KafkaPublisher
 from ebbwatch.settings import Settings
 from ebbwatch.state.erased import note_erased
 from ebbwatch.state.metadata import ALERTS_QUEUE, ARCHIVE_QUEUE, OutboxMessage
@@ -67,8 +68,8 @@ class Archive(_AllAtOnce):
         self._settings, self._store = settings, store
         self._scores: KafkaPublisher | None = None
         self._opened = ExitStack()
-        self._rejects = self._opened.enter_context(closing(open_dead_letters(settings, store)))
-        if settings.scores_topic and stream == "orders":
+        self._rejects = self._opened.enter_context(closing(open_log(settings, store).dead_letters()))
+        if settings.scores_topic and STREAMS[stream].publishes_scores:
             self._scores_topic()
 
     def write(self, messages: list[OutboxMessage]) -> None:

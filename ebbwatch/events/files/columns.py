@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.files.formats.header import Expected
-from ebbwatch.events.files.names import Vocabulary, known_names, name_and_unit, plain
+from ebbwatch.events.files.names import known_names, name_and_unit
+from ebbwatch.events.ids import plain
+from ebbwatch.events.stream import Vocabulary
 
 SHOWN_HEADERS = 15
 

@@ -9,11 +9,12 @@ import msgspec
 import polars as pl
 
 from ebbwatch.errors import EbbwatchError
+from ebbwatch.events.fields import FrameFields
 from ebbwatch.events.files.chunks import side_by_side
 from ebbwatch.events.files.columns import Columns
 from ebbwatch.events.files.formats.sheet import Sheet
 from ebbwatch.events.files.loaded import FILE, LINE, Loaded, Reject, report
-from ebbwatch.events.files.names import UNITS, UTC_UNITS, Vocabulary, name_and_unit, plain
+from ebbwatch.events.files.names import UNITS, UTC_UNITS, name_and_unit
 from ebbwatch.events.files.options import ReadOptions
 from ebbwatch.events.files.values.cells import AmbiguousError, each_distinct, each_run, outside, unread
 from ebbwatch.events.files.values.clocks import parse_clock
@@ -21,7 +22,8 @@ from ebbwatch.events.files.values.dates import are_many_iso, parse_dates
 from ebbwatch.events.files.values.ids import ROUNDED, parse_ids
 from ebbwatch.events.files.values.numbers import SIGNS, all_finite, parse_numbers
 from ebbwatch.events.files.values.zones import to_utc
-from ebbwatch.events.ids import MAX_ID_BYTES
+from ebbwatch.events.ids import MAX_ID_BYTES, plain
+from ebbwatch.events.stream import E, Stream, Vocabulary
 from ebbwatch.events.times import DAY, EARLIEST, HOUR, LATEST, MINUTE
 
 log = logging.getLogger(__name__)
@@ -119,6 +121,13 @@ class Rows:
         """With a header, the reason continues a sentence that starts with the cell."""
         if rows.any():
             self._faults.append((rows.fill_null(False), reason, header))
+
+    def validate(self, stream: Stream[E], frame: pl.DataFrame) -> E:
+        """Apply the stream's rules, as to any other way in. Rows that break them are set aside."""
+        events, faults = stream.validated(FrameFields(frame))
+        for reason, applies in faults.items():
+            self.reject(pl.Series(applies), reason)
+        return events
 
     def require(self, values: pl.Series, field: str) -> pl.Series:
         if values.has_nulls():

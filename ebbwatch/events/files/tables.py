@@ -6,12 +6,12 @@ from collections.abc import Collection, Sequence
 
 import polars as pl
 
+from ebbwatch.events.controls import AS_WRITTEN
 from ebbwatch.events.files.chunks import side_by_side, streamed
 from ebbwatch.events.files.columns import match_header
 from ebbwatch.events.files.formats import open_sheets
 from ebbwatch.events.files.formats.header import Expected
 from ebbwatch.events.files.loaded import Loaded, counted
-from ebbwatch.events.files.names import plain
 from ebbwatch.events.files.options import DEFAULTS, ReadOptions
 from ebbwatch.events.files.rows import Rows, load
 from ebbwatch.events.files.sources import Source
@@ -19,7 +19,7 @@ from ebbwatch.events.files.values.cells import MISSING, as_text, each_distinct, 
 from ebbwatch.events.files.values.dates import parse_dates
 from ebbwatch.events.files.values.ids import parse_ids
 from ebbwatch.events.files.values.numbers import MARKS, all_finite, parse_numbers
-from ebbwatch.events.schemas import AS_WRITTEN
+from ebbwatch.events.ids import plain
 from ebbwatch.events.times import DAY
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ebbwatch.compiled import Bools, Bytes, Ints, Rows, inplace_kernel, subkernel
-from ebbwatch.events.columns import Orders
 from ebbwatch.events.times import DAY, NEVER, NO_TIME
 from ebbwatch.models.customers.days import local_day
 
@@ -65,14 +64,6 @@ class Postings(NamedTuple):
     identity: Ints  # 0 where the order has no id
     updated: Ints
     history: Bools
-
-
-def identities(orders: Orders, customer_hashes: Ints) -> Ints:
-    """Hash customer, order_id and refund_id. A refund with no id of its own is still not the order that it names."""
-    order, refund = orders.order_id.fingerprints(), orders.refund_id.fingerprints()
-    refund = np.where(refund == 0, orders.amount_micros < 0, refund)
-    mixed = (order * 0x2545F4914F6CDD1D + refund * 0x5851F42D4C957F2D + customer_hashes) >> 12 & (1 << 52) - 1
-    return np.where(orders.order_id.sizes + orders.refund_id.sizes > 0, np.maximum(mixed, 1), 0)
 
 
 @subkernel

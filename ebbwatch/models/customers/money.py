@@ -8,9 +8,11 @@ import numpy as np
 
 from ebbwatch.compiled import Bools, Ints
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.columns import MAX_AMOUNT, MICROS
 from ebbwatch.events.texts import Texts
 from ebbwatch.models.site import Site
+
+MICROS = 1_000_000
+MAX_AMOUNT = 1e12
 
 # ISO 4217 currencies whose minor unit is not a hundredth.
 _DIGITS = {

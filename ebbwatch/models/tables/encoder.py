@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from ebbwatch.compiled import Floats, Ints
-from ebbwatch.events.schemas import AS_WRITTEN
+from ebbwatch.events.controls import AS_WRITTEN
 from ebbwatch.models.folder import Arrays
 from ebbwatch.models.tables.cells import category_key, from_days, to_days, to_number
 

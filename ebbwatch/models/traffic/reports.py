@@ -9,9 +9,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from ebbwatch.events.columns import MEASURES
 from ebbwatch.events.times import NO_TIME
 
+MEASURES = ("flow", "speed", "occupancy", "density", "travel_time")
 # What is compared with its usual: the measures, and flow over density or occupancy where no speed is given.
 CHANNELS = (*MEASURES, "implied_speed")
 FLOW, SPEED, OCCUPANCY, DENSITY, TRAVEL_TIME, IMPLIED_SPEED = range(len(CHANNELS))

@@ -17,10 +17,11 @@ from ebbwatch.models.customers.scorer import SOON_DAYS, Scorer
 from ebbwatch.models.folder import Model
 from ebbwatch.models.site import Site, chosen
 from ebbwatch.offline.customers import metrics
-from ebbwatch.offline.customers.history import History, Log
-from ebbwatch.offline.customers.scoring import customer_rows
+from ebbwatch.offline.customers.history import History
 from ebbwatch.offline.customers.training import check_choices, fit
 from ebbwatch.offline.ranking import auc
+from ebbwatch.streams.orders.order_log import OrderLog
+from ebbwatch.streams.orders.rows import customer_rows
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ def backtest(
     """With no `split`, the latest midnight that leaves both horizons whole."""
     horizons = check_choices(churn_days, clv_days, 0, algorithm)
     site = Site(**chosen(timezone=timezone, currency=currency, rates=rates))
-    orders_log = Log.read(orders, site, options)
+    orders_log = OrderLog.read(orders, site, options)
     whole, longest, starts = History(orders_log), max(churn_days, clv_days), midnights(orders_log.site.timezone)
     end_ms = int(starts[np.searchsorted(starts, whole.end_ms)])  # the last day counts
     latest = int(starts[max(int(np.searchsorted(starts, end_ms)) - longest, 0)])

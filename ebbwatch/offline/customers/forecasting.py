@@ -18,9 +18,10 @@ from ebbwatch.models.customers.days import midnights
 from ebbwatch.models.customers.inputs import Features
 from ebbwatch.models.customers.money import Money
 from ebbwatch.models.site import Site, chosen
-from ebbwatch.offline.customers.history import History, Log
+from ebbwatch.offline.customers.history import History
 from ebbwatch.offline.customers.season_fit import fit_baseline
 from ebbwatch.offline.customers.series import CALENDARS, LEAST_PERIODS, SIGMAS, Every, project_across
+from ebbwatch.streams.orders.order_log import OrderLog
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +76,7 @@ def forecast(
     """An incomplete last period is not history: it is the first period that is forecast."""
     _check(every, periods)
     site = Site(**chosen(timezone=timezone, currency=currency, rates=rates))
-    history = History(Log.read(orders, site, options).before(until))
+    history = History(OrderLog.read(orders, site, options).before(until))
     sales, starts = history.sales(), midnights(history.site.timezone)
     sales = sales.with_columns(period=pl.col("day").dt.truncate(_LENGTHS[every]))
     daily = sales.group_by("day").agg(revenue=pl.col("amount").sum().round(history.money.digits))

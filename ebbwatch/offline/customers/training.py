@@ -20,9 +20,10 @@ from ebbwatch.models.site import Site, chosen
 from ebbwatch.offline.customers import summaries
 from ebbwatch.offline.customers.comparison import compare
 from ebbwatch.offline.customers.fitting import fit_learners, fit_soon, untrained
-from ebbwatch.offline.customers.history import History, Log
+from ebbwatch.offline.customers.history import History
 from ebbwatch.offline.customers.season_fit import fit_baseline
 from ebbwatch.offline.customers.snapshots import Horizons, Snapshots, training_rows
+from ebbwatch.streams.orders.order_log import OrderLog
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ def train(
     if model is not None:
         check_destination(model)
     site = Site(**chosen(timezone=timezone, currency=currency, rates=rates))
-    history = History(Log.read(orders, site, options).before(until))
+    history = History(OrderLog.read(orders, site, options).before(until))
     fitted = fit(history, horizons, discount_rate, algorithm, quick)
     if model is not None:
         fitted.save(model)

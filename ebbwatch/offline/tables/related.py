@@ -10,8 +10,8 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from ebbwatch.compiled import Ints
-from ebbwatch.events.files.names import plain
 from ebbwatch.events.files.tables import is_id_header, names_rows
+from ebbwatch.events.ids import plain
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ import polars as pl
 
 from ebbwatch.engine.processor import Setup
 from ebbwatch.events.alerts import Alert
-from ebbwatch.events.columns import MEASURES
 from ebbwatch.events.files import ReadOptions, Source
 from ebbwatch.events.sensors import SensorMap
 from ebbwatch.models.folder import Model
+from ebbwatch.models.traffic.reports import MEASURES
 from ebbwatch.offline.traffic.inputs import load
 from ebbwatch.offline.traffic.recording import PARTITIONS, Recorder, ScoreRecorder, run
 from ebbwatch.offline.traffic.silences import feed_alerts

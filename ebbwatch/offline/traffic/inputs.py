@@ -9,12 +9,12 @@ import polars as pl
 
 from ebbwatch.engine.processor import Setup
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.columns import MEASURES
 from ebbwatch.events.files import Loaded, ReadOptions, Source, read_incidents, read_readings, read_sensors
 from ebbwatch.events.sensors import SensorMap
 from ebbwatch.events.times import Moment, to_ms
 from ebbwatch.models.folder import Model
 from ebbwatch.models.site import chosen
+from ebbwatch.models.traffic.reports import MEASURES
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ import polars as pl
 from ebbwatch.compiled import Floats, Ints, Rows
 from ebbwatch.engine.processor import Effects, Setup
 from ebbwatch.engine.replay import Replay, replay
-from ebbwatch.events.columns import Readings
 from ebbwatch.models.traffic.reports import IMPLIED_SPEED, NONE, Status
 from ebbwatch.state.tables import State, opaque
 from ebbwatch.streams.traffic.processor import Frames, TrafficProcessor
+from ebbwatch.streams.traffic.spec import TRAFFIC, Readings
 
 PARTITIONS = 32
 
@@ -69,7 +69,7 @@ class FrameRecorder(Recorder):
 
 
 def run(kind: type[Recorder], setup: Setup, frame: pl.DataFrame, partitions: int = PARTITIONS) -> Replay[Readings]:
-    events: Readings = _Numbered(**vars(Readings.of_frame(frame)), row=np.arange(len(frame)))
+    events: Readings = _Numbered(**vars(TRAFFIC.of_frame(frame)), row=np.arange(len(frame)))
     return replay(kind, setup, events, partitions)
 
 

@@ -9,13 +9,13 @@ import polars as pl
 
 from ebbwatch.engine.processor import Setup
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.columns import MEASURES
 from ebbwatch.events.files import ReadOptions, Source
 from ebbwatch.events.sensors import SensorMap
 from ebbwatch.events.times import Moment
 from ebbwatch.models.folder import Manifest, Model, check_destination
 from ebbwatch.models.traffic.detector import detector_of
 from ebbwatch.models.traffic.features import FEATURES
+from ebbwatch.models.traffic.reports import MEASURES
 from ebbwatch.offline.traffic.history import History
 from ebbwatch.offline.traffic.inputs import before, load, load_log
 from ebbwatch.offline.traffic.scoring import Incidents

@@ -13,8 +13,8 @@ import msgspec
 from confluent_kafka import TopicPartition
 
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.decoding import STREAMS, explain
 from ebbwatch.events.sensors import SensorMap
+from ebbwatch.events.stream import STREAMS, explain
 from ebbwatch.events.times import DAY, SECOND
 from ebbwatch.producers.bridge.outlets import Outlets
 from ebbwatch.producers.bridge.topic import SourceTopic

@@ -9,11 +9,11 @@ import msgspec
 import numpy as np
 
 from ebbwatch.events.alerts import Reject
-from ebbwatch.events.decoding import MAX_EVENT_BYTES, STREAMS
 from ebbwatch.events.ids import clean_id
 from ebbwatch.events.sensors import SensorMap
-from ebbwatch.producers.publisher import BY_KEY, KafkaPublisher
-from ebbwatch.producers.routing import FollowedMap, as_sent, keys_of, partitions_of
+from ebbwatch.events.stream import MAX_EVENT_BYTES, STREAMS
+from ebbwatch.log.kafka import BY_KEY, KafkaPublisher
+from ebbwatch.producers.routing import FollowedMap, publish
 from ebbwatch.producers.translators.base import SourceMessage
 from ebbwatch.settings import Settings
 
@@ -56,10 +56,8 @@ class Outlets:
                     self._on_only_guests(len(decoded.events))
                 publisher, sensors = self._outlet(stream)
                 order = np.argsort(decoded.events.time, kind="stable")
-                entities = decoded.events.key[order]
-                partitions = partitions_of(entities, sensors, publisher.partitions).tolist()
                 in_order = [values[at] for at in decoded.positions[order].tolist()]
-                publisher.send(partitions, keys_of(entities, sensors), as_sent(stream, sensors, in_order))
+                publish(publisher, stream, sensors, decoded.events.key[order], in_order)
         self._queued.clear()
 
     def publish_rejects(self) -> None:

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import msgspec
 
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.decoding import UNREADABLE, explain
 from ebbwatch.events.ids import NO_ID
+from ebbwatch.events.stream import UNREADABLE, explain
 
 _FRAME_BYTES = {0: 5, 1: 17}  # Schema Registry puts a version byte, then a schema's number or GUID, before the body
 _NO_IDS = frozenset(["", *NO_ID])

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 import msgspec
 
-from ebbwatch.events.decoding import UNREADABLE, explain
+from ebbwatch.events.stream import UNREADABLE, explain
 from ebbwatch.events.times import DAY, EPOCH
 from ebbwatch.producers.translators.base import OrderChange, Translator, UntranslatableError, at, first, objects
 from ebbwatch.producers.translators.mapped import Mapped, is_refund

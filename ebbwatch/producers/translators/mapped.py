@@ -6,12 +6,14 @@ from functools import lru_cache
 from typing import Any
 
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.columns import MEASURES
 from ebbwatch.events.files.columns import Columns
-from ebbwatch.events.files.names import ORDERS, READINGS, UNITS, name_and_unit, plain
+from ebbwatch.events.files.names import UNITS, name_and_unit
+from ebbwatch.events.ids import plain
+from ebbwatch.models.traffic.reports import MEASURES
 from ebbwatch.producers.translators.base import OrderChange, Translator, UntranslatableError, as_id, at, first, number
-from ebbwatch.streams.orders.exports import CANCELLED, UNPAID
-from ebbwatch.streams.orders.files import REFUNDS, WHOLE_REFUND
+from ebbwatch.streams.orders.spec import CANCELLED, REFUNDS, UNPAID, WHOLE_REFUND
+from ebbwatch.streams.orders.spec import COLUMN_NAMES as ORDER_NAMES
+from ebbwatch.streams.traffic.spec import COLUMN_NAMES as READING_NAMES
 
 log = logging.getLogger(__name__)
 
@@ -69,13 +71,13 @@ class Mapped(Translator):
 
     def _make_plan(self, keys: tuple[str, ...]) -> _Plan:
         free = [key for key in keys if key not in self._paths.values()]
-        readings = Columns("the message", free, READINGS, {})
+        readings = Columns("the message", free, READING_NAMES, {})
         measured = any(field in self._paths or readings.candidates(field) for field in MEASURES)
         is_reading = "sensor_id" in self._paths or (measured and readings.candidates("sensor_id"))
         stream = self._stream or ("traffic" if is_reading else "orders")
         if stream == "records":
             return stream, list(self._paths.items()), []
-        columns = readings if stream == "traffic" else Columns("the message", free, ORDERS, {})
+        columns = readings if stream == "traffic" else Columns("the message", free, ORDER_NAMES, {})
         try:
             found = {
                 field: self._paths[field] if field in self._paths else columns.find(field) for field in FIELDS[stream]

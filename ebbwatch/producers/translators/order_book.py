@@ -9,10 +9,10 @@ from zlib import crc32
 
 import msgspec
 
-from ebbwatch.events.decoding import ORDERS
 from ebbwatch.events.ids import clean_id
 from ebbwatch.producers.translators.base import OrderChange, SourceMessage, UntranslatableError, first, number
 from ebbwatch.state.store import Store
+from ebbwatch.streams.orders.spec import ORDERS
 
 WAITING = "bridge-waiting"
 KEPT_DAYS = 400

@@ -15,7 +15,7 @@ from ebbwatch.producers.translators.base import (
     number,
     objects,
 )
-from ebbwatch.streams.orders.files import WHOLE_REFUND
+from ebbwatch.streams.orders.spec import WHOLE_REFUND
 
 _KINDS: dict[str, Any] = {
     "order completed": "purchase",

@@ -14,7 +14,7 @@ from ebbwatch.producers.translators.base import (
     number,
     objects,
 )
-from ebbwatch.streams.orders.files import WHOLE_REFUND
+from ebbwatch.streams.orders.spec import WHOLE_REFUND
 
 _NEVER_PAID = ("voided", "expired")
 _PAID_OUT = ("success", "pending", None)  # no webhook follows when a pending refund succeeds

@@ -5,16 +5,16 @@ from collections.abc import Callable
 import numpy as np
 
 from ebbwatch.compiled import Bools, Ints, Rows
-from ebbwatch.events.columns import Orders
 from ebbwatch.events.texts import Texts
 from ebbwatch.events.times import DAY, NO_TIME
 from ebbwatch.models.customers import ledger as tables
 from ebbwatch.models.customers.days import midnights
-from ebbwatch.models.customers.ledger import NONE, SHORT_LIST, Ledger, Postings, identities, index_long_lists
+from ebbwatch.models.customers.ledger import NONE, SHORT_LIST, Ledger, Postings, index_long_lists
 from ebbwatch.models.customers.money import Money, currency_code
 from ebbwatch.models.customers.profiles import WINDOW_DAYS, instants, profiles_at
 from ebbwatch.models.site import Site
 from ebbwatch.state.tables import State
+from ebbwatch.streams.orders.spec import Orders
 
 
 class Books:
@@ -137,6 +137,14 @@ class Books:
         self._lookup[-1] = room
         self._reserve(orders=0)
         index_long_lists(self.ledger, long)
+
+
+def identities(orders: Orders, customer_hashes: Ints) -> Ints:
+    """Hash customer, order_id and refund_id. A refund with no id of its own is still not the order that it names."""
+    order, refund = orders.order_id.fingerprints(), orders.refund_id.fingerprints()
+    refund = np.where(refund == 0, orders.amount_micros < 0, refund)
+    mixed = (order * 0x2545F4914F6CDD1D + refund * 0x5851F42D4C957F2D + customer_hashes) >> 12 & (1 << 52) - 1
+    return np.where(orders.order_id.sizes + orders.refund_id.sizes > 0, np.maximum(mixed, 1), 0)
 
 
 def is_too_recent_to_compact(times: Ints, watermark: int) -> Bools:

@@ -4,17 +4,17 @@ from dataclasses import dataclass
 
 from ebbwatch.consumers.commands import submit, wait_for_commit
 from ebbwatch.errors import EbbwatchError
+from ebbwatch.events.controls import ERASE, Control
 from ebbwatch.events.files import ReadOptions, Source
 from ebbwatch.events.ids import MAX_ID_BYTES, clean_id
-from ebbwatch.events.schemas import ERASE, Control
 from ebbwatch.events.times import now_ms
-from ebbwatch.offline.customers.history import Log
+from ebbwatch.log import open_publisher
 from ebbwatch.producers.frames import send_closing_tick, send_frame
-from ebbwatch.producers.publisher import open_publisher
-from ebbwatch.producers.routing import consumers_setup
+from ebbwatch.producers.produce import consumers_setup
 from ebbwatch.progress import Progress
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store, queries
+from ebbwatch.streams.orders.order_log import OrderLog
 from ebbwatch.streams.orders.processor import LOAD
 
 
@@ -29,12 +29,14 @@ def load(
 ) -> Load:
     """Send orders as history, which raises no alert, and wait while a consumer makes progress on them."""
     setup = consumers_setup(settings, "orders")
-    history = Log.read(orders, setup.site, options)
+    history = OrderLog.read(orders, setup.site, options)
     before = _outcomes(settings)
     with open_publisher(settings, "orders") as publisher:
         end_ms = min(history.end_ms, now_ms())
         publisher.send_control(Control(LOAD, time=end_ms, details={"currency": history.site.currency}))
-        send_frame(publisher, "orders", history.frame.with_columns(history=True), setup.sensors, progress=progress)
+        send_frame(
+            publisher, "orders", history.frame.with_columns(ebbwatch_history=True), setup.sensors, progress=progress
+        )
         send_closing_tick(publisher, "orders", history.frame, setup.sensors)
         ends = publisher.flush()
     if not wait_for_commit(settings, "orders", ends):

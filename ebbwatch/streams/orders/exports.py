@@ -4,14 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ebbwatch.events.files.formats.sheet import Sheet
-from ebbwatch.events.files.names import plain
-
-# No money changed hands, though a later attempt under the same id may succeed.
-UNPAID = (
-    "failed paymentfailed declined blocked incomplete uncaptured draft autodraft checkoutdraft pendingpayment "
-    "requirespaymentmethod requiresconfirmation requiresaction requirescapture"
-)
-CANCELLED = "cancelled canceled voided void expired trash"
+from ebbwatch.events.ids import plain
+from ebbwatch.streams.orders.spec import UNPAID
 
 
 @dataclass(frozen=True)

@@ -7,28 +7,24 @@ from dataclasses import replace
 import polars as pl
 
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.columns import MAX_AMOUNT
-from ebbwatch.events.decoding import BAD_AMOUNT
 from ebbwatch.events.files.chunks import side_by_side
 from ebbwatch.events.files.columns import checked_fields, expect
 from ebbwatch.events.files.formats import open_sheets
 from ebbwatch.events.files.loaded import Loaded, counted
-from ebbwatch.events.files.names import ORDERS, name_and_unit
+from ebbwatch.events.files.names import name_and_unit
 from ebbwatch.events.files.options import DEFAULTS, ReadOptions
 from ebbwatch.events.files.repeats import occurrence
 from ebbwatch.events.files.rows import Rows, load
 from ebbwatch.events.files.sources import Source
 from ebbwatch.events.files.values.cells import outside
 from ebbwatch.events.files.values.numbers import CURRENCY
-from ebbwatch.streams.orders.exports import CANCELLED, SIGNS, UNPAID, Export, recognise
+from ebbwatch.models.customers.money import MAX_AMOUNT
+from ebbwatch.streams.orders.exports import SIGNS, Export, recognise
 from ebbwatch.streams.orders.order_lines import IS_LINE, IS_VOID, are_lines, one_row_an_order, with_ids, with_shared_ids
+from ebbwatch.streams.orders.spec import BAD_AMOUNT, CANCELLED, PURCHASES, REFUNDS, UNPAID, WHOLE_REFUND
+from ebbwatch.streams.orders.spec import COLUMN_NAMES as ORDER_NAMES
 
 log = logging.getLogger(__name__)
-
-WHOLE_REFUND = "total"  # the refund_id of all that an export says was refunded of an order
-
-_PURCHASES = ("purchase", "sale", "order", "payment", "charge", "invoice")
-REFUNDS = ("refund", "refunded", "return", "returned", "creditnote", "chargeback")
 
 
 class _OrderRows(Rows):
@@ -40,18 +36,18 @@ def read_orders(source: Source, options: ReadOptions = DEFAULTS) -> Loaded:
 
     A row is a purchase or a refund, a later version of one, or one line of a guest's order.
     """
-    options = replace(options, columns=checked_fields(options.columns, list(ORDERS)))
+    options = replace(options, columns=checked_fields(options.columns, list(ORDER_NAMES)))
     return load(_open(source, options), _convert, one_row_an_order, options)
 
 
 def _open(source: Source, options: ReadOptions) -> Iterator[_OrderRows]:
-    expected = expect(ORDERS, options.columns, ("amount", "quantity", "unit_price"))
+    expected = expect(ORDER_NAMES, options.columns, ("amount", "quantity", "unit_price"))
     for sheet in open_sheets(source, options, replace(expected, known={*expected.known, *SIGNS})):
         export = recognise(sheet)
         usual = export.columns(sheet).items() if export else ()
         given = {field: header for field, header in usual if header not in options.columns.values()}
         own = replace(options, timezone=export.timezone) if export and export.timezone else options
-        rows = _OrderRows(sheet, own, ORDERS, {**given, **options.columns})
+        rows = _OrderRows(sheet, own, ORDER_NAMES, {**given, **options.columns})
         rows.export = export
         rows.notes += [f"a {export.name} export"] if export else []
         yield rows
@@ -140,7 +136,7 @@ def _with_types(rows: Rows, frame: pl.DataFrame) -> pl.DataFrame:
     if not header:
         return frame
     kinds = rows.words(header)
-    known = kinds.is_in(_PURCHASES + REFUNDS)
+    known = kinds.is_in(PURCHASES + REFUNDS)
     if known.sum() * 2 >= known.count() > 0 or "type" in rows.columns.given:  # else it is the type of something else
         rows.reject(~known, "is neither purchase nor refund.", header)
     elif not kinds.is_in(REFUNDS).any():

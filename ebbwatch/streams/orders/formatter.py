@@ -5,7 +5,6 @@ from typing import Any
 
 from ebbwatch.compiled import Ints, Rows
 from ebbwatch.events.alerts import Alert, AlertStatus
-from ebbwatch.events.columns import Orders
 from ebbwatch.events.times import DAY, to_datetime
 from ebbwatch.models.customers.ledger import LEDGER_DAYS
 from ebbwatch.models.customers.reasons import count_of
@@ -13,6 +12,7 @@ from ebbwatch.models.customers.rules import AMOUNT, BURST, REFUND_RUN
 from ebbwatch.models.customers.scorer import Scorer
 from ebbwatch.streams.orders.books import Books
 from ebbwatch.streams.orders.loop import GONE, MORE_UNUSUAL, OVERDUE, RETURNED, SETTLED, UNUSUAL
+from ebbwatch.streams.orders.spec import Orders
 
 CHURN_RISK, UNUSUAL_ORDER = "customer.churn_risk", "customer.unusual_order"
 

@@ -6,13 +6,13 @@ import numpy as np
 import polars as pl
 
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.columns import MICROS
 from ebbwatch.events.files.chunks import MANY_ROWS, side_by_side, streamed
 from ebbwatch.events.files.loaded import FILE, LINE, counted
 from ebbwatch.events.files.names import name_and_unit
 from ebbwatch.events.files.repeats import may_repeat, occurrence
 from ebbwatch.events.files.rows import FEW_ROWS, Rows
 from ebbwatch.events.files.sorting import by_time
+from ebbwatch.models.customers.money import MICROS
 
 log = logging.getLogger(__name__)
 

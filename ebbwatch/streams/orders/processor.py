@@ -10,11 +10,9 @@ from ebbwatch.engine.processor import Effects, Outcome, Processor, Setup
 from ebbwatch.engine.timeline import stretches_of
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.alerts import Alert
-from ebbwatch.events.columns import Orders
-from ebbwatch.events.decoding import ORDERS
+from ebbwatch.events.controls import ERASE, Control
 from ebbwatch.events.ids import clean_id
 from ebbwatch.events.index import ABSENT
-from ebbwatch.events.schemas import ERASE, Control
 from ebbwatch.events.times import EARLIEST, LATEST, NEVER, NO_TIME
 from ebbwatch.models.customers.ledger import LEDGER_DAYS, NONE, TOO_OLD, Postings
 from ebbwatch.models.customers.money import Money, currency_code
@@ -28,6 +26,7 @@ from ebbwatch.streams.orders.books import Books, blanked
 from ebbwatch.streams.orders.erasures import Erasures
 from ebbwatch.streams.orders.formatter import CHURN_RISK, UNUSUAL_ORDER, Formatter
 from ebbwatch.streams.orders.guests import forget_old_guests, repeated_guests
+from ebbwatch.streams.orders.spec import ORDERS, Orders
 from ebbwatch.streams.orders.view import ScoresView
 
 LOAD = "load"  # a control that precedes history; `time` is where it ends, and `details` may name its currency

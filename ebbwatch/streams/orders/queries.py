@@ -1,13 +1,13 @@
 """Reading a running shop's customers from the store, without disturbing its consumers."""
 
 import logging
+from collections.abc import Iterator
 from typing import Any, cast
 
 import msgspec
 import numpy as np
 import polars as pl
 
-from ebbwatch.engine.processor import Setup
 from ebbwatch.engine.stored import partition_of, read_partitions
 from ebbwatch.engine.timeline import stream_time
 from ebbwatch.errors import EbbwatchError
@@ -16,21 +16,25 @@ from ebbwatch.events.index import ABSENT
 from ebbwatch.events.times import to_datetime
 from ebbwatch.events.timing import ORDER_TIMING
 from ebbwatch.models.customers.segments import ACTIONS
-from ebbwatch.offline.customers.scoring import customer_rows, ranked
 from ebbwatch.state import queries
 from ebbwatch.state.metadata import SCORES
-from ebbwatch.state.store import Store
+from ebbwatch.state.store import PartitionId, Store
 from ebbwatch.streams.orders.processor import OrdersProcessor
+from ebbwatch.streams.orders.rows import customer_rows, ranked
+from ebbwatch.streams.orders.spec import ORDERS
 
 log = logging.getLogger(__name__)
 
 
+def processors(store: Store, partition_ids: list[PartitionId] | None = None) -> Iterator[OrdersProcessor]:
+    """A private copy of each partition's, one at a time."""
+    return (cast(OrdersProcessor, each.processor) for each in read_partitions(store, OrdersProcessor, partition_ids))
+
+
 def export(store: Store, reasons: bool = False) -> pl.DataFrame:
     """The rows of `score`, at the stream's clock and with the model that its consumers use."""
-    watermark, parts = shop_time(store), []
-    for partition in read_partitions(store, OrdersProcessor):
-        processor = cast(OrdersProcessor, partition.processor)
-        parts.append(customer_rows(processor.books, processor.scorer, watermark, reasons))
+    now = shop_time(store)
+    parts = [customer_rows(each.books, each.scorer, now, reasons) for each in processors(store)]
     if not parts:
         raise EbbwatchError("No orders have been consumed yet. Run `ebbwatch consume orders`.")
     customers = pl.concat(parts)
@@ -42,10 +46,7 @@ def export(store: Store, reasons: bool = False) -> pl.DataFrame:
 def explain(store: Store, customer_id: str) -> dict[str, Any]:
     """One customer's row with reasons, and as `ledger` their orders of the last 400 days. It loads their partition."""
     customer_id = clean_id(customer_id)
-    for partition in read_partitions(
-        store, OrdersProcessor, [partition_of(store, OrdersProcessor, customer_id, Setup())]
-    ):
-        processor = cast(OrdersProcessor, partition.processor)
+    for processor in processors(store, [partition_of(store, ORDERS.name, customer_id)]):
         books, watermark = processor.books, shop_time(store)
         customer = books.customers.row(customer_id)
         if customer != ABSENT and len(
@@ -60,7 +61,7 @@ def explain(store: Store, customer_id: str) -> dict[str, Any]:
 def look_up(store: Store, customer_id: str) -> dict[str, Any] | None:
     """A customer's row in the `scores` view: one read, however many customers there are."""
     customer_id = clean_id(customer_id)
-    row = store.lookup(partition_of(store, OrdersProcessor, customer_id, Setup()), SCORES, customer_id)
+    row = store.lookup(partition_of(store, ORDERS.name, customer_id), SCORES, customer_id)
     return _from_view(row) if row else None
 
 

@@ -9,8 +9,6 @@ from ebbwatch.compiled import Bools, Floats, Ints, Rows, kernel
 from ebbwatch.engine.processor import Effects, Outcome, Processor, Setup
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.alerts import Alert, AlertStatus
-from ebbwatch.events.columns import Records
-from ebbwatch.events.decoding import RECORDS
 from ebbwatch.events.index import Index
 from ebbwatch.events.texts import Texts
 from ebbwatch.events.times import NO_TIME, to_datetime
@@ -19,6 +17,7 @@ from ebbwatch.models.tables.spread import BINS, Spread
 from ebbwatch.state.metadata import SCORES
 from ebbwatch.state.store import ViewChange
 from ebbwatch.state.tables import State
+from ebbwatch.streams.records.spec import RECORDS, Records
 
 MAX_IDS = 100_000  # in a partition; on reaching it, half are forgotten
 REFRESH_ROWS = 5_000
@@ -53,6 +52,10 @@ class RecordsProcessor(Processor[Records]):
         self._verdicts = state.index("verdicts").add(Texts.of(verdicts))
         self._serial = int(self._histogram.rows["count"].sum())
         self._shown = 0  # the view has every serial up to this; after a restart it is written again
+
+    @classmethod
+    def unfit(cls, events: Records, setup: Setup) -> dict[int, str]:
+        return TableScorer.of(setup.model).read(events.fields.tolist())[1] if setup.model else {}
 
     def process(self, events: Records, watermark: Ints) -> Effects:
         values, faults = self._scorer.read(events.fields.tolist())

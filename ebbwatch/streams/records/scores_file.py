@@ -6,15 +6,15 @@ import msgspec
 
 from ebbwatch.engine.processor import Setup
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.columns import Records
 from ebbwatch.models.tables.scorer import score_records
+from ebbwatch.streams.records.spec import RECORDS, Records
 
 
 class ScoresFile:
     """Appends before the commit, so a crash may repeat lines and loses none."""
 
     def __init__(self, path: Path, stream: str) -> None:
-        if stream != "records":
+        if stream != RECORDS.name:
             raise EbbwatchError("--scores is for records. Leave it out.")
         if path.suffix.lower() not in (".jsonl", ".ndjson", ""):
             raise EbbwatchError(f"--scores appends JSON lines. Name a file such as {path.stem}.jsonl.")

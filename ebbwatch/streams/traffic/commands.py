@@ -3,7 +3,7 @@
 from ebbwatch.consumers.commands import submit
 from ebbwatch.engine.stored import partition_of, stored_setup
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.schemas import Control
+from ebbwatch.events.controls import Control
 from ebbwatch.events.texts import Texts
 from ebbwatch.events.times import LATEST, Moment, to_ms
 from ebbwatch.settings import Settings
@@ -49,7 +49,7 @@ def _timezone_for(settings: Settings, sensor_id: str) -> str:
     """The stream's time zone. Refuses a sensor that the stream does not know, so that a typing error shows at once."""
     with open_store(settings, create=False) as store:
         setup = stored_setup(store, STREAM)
-        partition_id = partition_of(store, TrafficProcessor, sensor_id, setup)
+        partition_id = partition_of(store, STREAM, sensor_id, setup.sensors)
         if store.lookup(partition_id, SENSORS, sensor_id) is None and setup.sensors.find(Texts.of([sensor_id]))[0] < 0:
             raise EbbwatchError(f"There is no sensor {sensor_id!r}. `ebbwatch traffic sensors` lists them.")
     return settings.timezone or setup.site.timezone

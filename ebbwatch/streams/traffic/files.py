@@ -5,19 +5,21 @@ import logging
 import polars as pl
 
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.columns import MEASURES
-from ebbwatch.events.decoding import NO_MEASURE
 from ebbwatch.events.files.columns import checked_fields, expect
 from ebbwatch.events.files.formats import open_sheets
 from ebbwatch.events.files.formats.sheet import FRAME, is_unnamed
 from ebbwatch.events.files.loaded import LINE, Loaded
-from ebbwatch.events.files.names import INCIDENTS, READINGS, SENSORS, UNITS, plain
+from ebbwatch.events.files.names import UNITS
 from ebbwatch.events.files.options import DEFAULTS, ReadOptions
 from ebbwatch.events.files.rows import Rows, load
 from ebbwatch.events.files.sorting import by_time
 from ebbwatch.events.files.sources import Source, stem
 from ebbwatch.events.files.values.numbers import MARKS, parse_numbers
-from ebbwatch.events.ids import clean_id
+from ebbwatch.events.ids import clean_id, plain
+from ebbwatch.models.traffic.reports import MEASURES
+from ebbwatch.streams.traffic.road_files import INCIDENTS, SENSORS
+from ebbwatch.streams.traffic.spec import COLUMN_NAMES as READING_NAMES
+from ebbwatch.streams.traffic.spec import NO_MEASURE
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +31,12 @@ _NOTHING = "^$"
 
 def read_readings(source: Source, options: ReadOptions = DEFAULTS) -> Loaded:
     """Readings by time: `timestamp`, `sensor_id`, and the measures that the files have."""
-    named = checked_fields(options.columns, [*READINGS, *SENSORS, *INCIDENTS])
+    named = checked_fields(options.columns, [*READING_NAMES, *SENSORS, *INCIDENTS])
     if options.wide not in (None, *MEASURES):
         raise EbbwatchError(f"--wide {options.wide} names no measure. Give one of {', '.join(MEASURES)}.")
-    given = {field: header for field, header in named.items() if field in READINGS}
-    sheets = open_sheets(source, options, expect(READINGS, given, MEASURES))
-    files = (Rows(sheet, options, READINGS, given) for sheet in sheets)
+    given = {field: header for field, header in named.items() if field in READING_NAMES}
+    sheets = open_sheets(source, options, expect(READING_NAMES, given, MEASURES))
+    files = (Rows(sheet, options, READING_NAMES, given) for sheet in sheets)
     return load(files, _wide if options.wide else _long, lambda frame: (by_time(frame), 0), options)
 
 

@@ -7,13 +7,12 @@ import numpy as np
 
 from ebbwatch.compiled import Floats, Rows
 from ebbwatch.events.alerts import Alert, AlertStatus, Severity
-from ebbwatch.events.columns import MEASURES
 from ebbwatch.events.times import HOUR, MINUTE, SECOND, to_datetime
 from ebbwatch.models.traffic.detector import Detector
 from ebbwatch.models.traffic.disorder import MAX_WAIT_MS
 from ebbwatch.models.traffic.episodes import ANOMALY, FAULT, INCIDENT, Change
 from ebbwatch.models.traffic.features import FEATURES, MEANINGS
-from ebbwatch.models.traffic.reports import CHANNELS, FLOW, IMPLIED_SPEED, OCCUPANCY, SPEED, Status
+from ebbwatch.models.traffic.reports import CHANNELS, FLOW, IMPLIED_SPEED, MEASURES, OCCUPANCY, SPEED, Status
 from ebbwatch.streams.traffic.state import TrafficState
 
 KINDS = {INCIDENT: "traffic.incident", ANOMALY: "traffic.anomaly", FAULT: "traffic.sensor_fault"}

@@ -9,6 +9,8 @@ from ebbwatch.consumers.monitor.episodes import FEED_SILENT, SENSOR_FAULT, Episo
 from ebbwatch.events.times import to_ms
 from ebbwatch.state.metadata import OPEN_ALERTS
 from ebbwatch.state.store import PartitionId, Store
+from ebbwatch.streams.traffic.formatter import is_outage, outage, silence
+from ebbwatch.streams.traffic.views import SENSORS, SensorRow
 
 STREAM = "traffic"
 FEED = FEED_SILENT, STREAM
@@ -26,8 +28,6 @@ class Outages:
         self._read: dict[int, tuple[object, list[_Stopped]]] = {}  # what each partition showed, and at which figures
 
     def look(self, sample: Sample, episodes: Episodes) -> Findings:
-        from ebbwatch.streams.traffic.formatter import is_outage, outage, silence
-
         def fault(sensor: _Stopped) -> Finding:
             return Finding(
                 "warning", 1, *silence(sensor.sensor_id, sensor.last_ms, sample.all_metadata[sensor.partition].clock)
@@ -59,8 +59,6 @@ class Outages:
 
     def _stopped(self, sample: Sample, number: int, episodes: Episodes) -> list[_Stopped]:
         """The silent sensors for which the partition has raised no fault itself."""
-        from ebbwatch.streams.traffic.views import SENSORS, SensorRow
-
         metadata = sample.all_metadata[number]
         if not metadata.gauges.get("sensors", {}).get("silent"):
             return []

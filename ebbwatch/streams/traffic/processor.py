@@ -10,21 +10,20 @@ from ebbwatch.engine.processor import Effects, Processor, Setup
 from ebbwatch.engine.timeline import union
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.alerts import Alert
-from ebbwatch.events.columns import MEASURES, Readings
-from ebbwatch.events.decoding import TRAFFIC
+from ebbwatch.events.controls import Control
 from ebbwatch.events.index import ABSENT
-from ebbwatch.events.schemas import Control
 from ebbwatch.events.texts import Texts
 from ebbwatch.events.times import EARLIEST, LATEST, NEVER, NO_TIME
 from ebbwatch.models.traffic import admission, baseline, episodes, health, recent, roads, shifts
 from ebbwatch.models.traffic.calendar import holiday_dates, week_positions
 from ebbwatch.models.traffic.detector import anomaly_budget, detector_of
 from ebbwatch.models.traffic.features import FEATURES
-from ebbwatch.models.traffic.reports import BLANK_REPORT, NONE, REPORT, WIDTH, Status
+from ebbwatch.models.traffic.reports import BLANK_REPORT, MEASURES, NONE, REPORT, WIDTH, Status
 from ebbwatch.state.store import ViewChange
 from ebbwatch.state.tables import State
 from ebbwatch.streams.traffic import moving
 from ebbwatch.streams.traffic.formatter import Formatter
+from ebbwatch.streams.traffic.spec import TRAFFIC, Readings
 from ebbwatch.streams.traffic.state import TrafficState
 from ebbwatch.streams.traffic.views import SensorViews
 
@@ -44,7 +43,6 @@ class Frames(NamedTuple):
 
 class TrafficProcessor(Processor[Readings]):
     stream = TRAFFIC
-    follows_map = True
 
     def __init__(self, state: State, setup: Setup) -> None:
         super().__init__(state, setup)
@@ -55,10 +53,6 @@ class TrafficProcessor(Processor[Readings]):
         self.tables = TrafficState(state, setup.sensors, self._detector.baselines)
         self.views = SensorViews(self.tables)
         self._formatter = Formatter(self.tables, self._detector, setup.model.id if setup.model else None)
-
-    @classmethod
-    def partitions(cls, entities: Texts, setup: Setup, count: int) -> Ints:
-        return setup.sensors.partitions(entities, count)
 
     def process(self, events: Readings, watermark: Ints) -> Effects:
         return self._admit(self.tables.rows(events.entity), events.time, events.values, watermark)

@@ -4,9 +4,9 @@ import msgspec
 import polars as pl
 
 from ebbwatch.engine.stored import read_partitions, stored_setup, used_partitions
-from ebbwatch.events.columns import MEASURES
 from ebbwatch.events.files.rows import TIME
 from ebbwatch.events.texts import Texts
+from ebbwatch.models.traffic.reports import MEASURES
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store
 from ebbwatch.state.queries import whole_view
@@ -26,7 +26,7 @@ def sensor_rows(store: Store) -> list[SensorRow]:
 def recent_readings(store: Store, sensor_ids: list[str]) -> pl.DataFrame:
     """The sensors' last few hours, as the charts take them. It loads each partition that holds one: a road has one."""
     partition_ids = used_partitions(store, STREAM)
-    numbers = TrafficProcessor.partitions(Texts.of(sensor_ids), stored_setup(store, STREAM), len(partition_ids))
+    numbers = stored_setup(store, STREAM).sensors.partitions(Texts.of(sensor_ids), len(partition_ids))
     rows = []
     for partition in read_partitions(
         store, TrafficProcessor, [partition_ids[n] for n in set(numbers.tolist())] or partition_ids[:1]

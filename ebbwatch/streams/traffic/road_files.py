@@ -9,12 +9,28 @@ from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.files.columns import expect, match_header
 from ebbwatch.events.files.formats import open_sheets
 from ebbwatch.events.files.loaded import FILE, LINE
-from ebbwatch.events.files.names import INCIDENTS, READINGS, SENSORS, Vocabulary
 from ebbwatch.events.files.options import DEFAULTS, ReadOptions
 from ebbwatch.events.files.rows import Rows, load
 from ebbwatch.events.files.sorting import by_time
 from ebbwatch.events.files.sources import Source
 from ebbwatch.events.sensors import Sensor, SensorMap
+from ebbwatch.events.stream import Vocabulary
+from ebbwatch.streams.traffic.spec import COLUMN_NAMES, SENSOR_NAMES
+
+SENSORS: Vocabulary = {
+    "sensor_id": (*SENSOR_NAMES, "id"),
+    "road": ("road", "roadid roadname route corridor highway freeway"),
+    "position_m": ("position", "distance chainage offset"),
+    "lanes": ("lanes", "lanecount numberoflanes"),
+    "latitude": ("latitude", "lat"),
+    "longitude": ("longitude", "lon lng long"),
+}
+INCIDENTS: Vocabulary = {
+    "start": ("start", "starttime startedat begin from", "startdate reported reportedat timestamp"),
+    "end": ("end", "endtime endedat to until", "enddate cleared clearedat"),
+    "sensor_id": (*SENSOR_NAMES, "nearestsensor upstreamsensor"),
+    "position_m": ("position",),
+}
 
 
 def read_sensors(source: Source, options: ReadOptions = DEFAULTS) -> SensorMap:
@@ -33,7 +49,7 @@ def _open(source: Source, options: ReadOptions, vocabulary: Vocabulary) -> Itera
     given = {field: header for field, header in options.columns.items() if field in vocabulary and header}
     for sheet in open_sheets(source, options, expect(vocabulary, given)):
         # A header given for sensor_id may be that of the readings alone.
-        own = {f: h for f, h in given.items() if f not in READINGS or match_header(h, sheet.frame.columns)}
+        own = {f: h for f, h in given.items() if f not in COLUMN_NAMES or match_header(h, sheet.frame.columns)}
         yield Rows(sheet, options, vocabulary, own)
 
 

@@ -13,7 +13,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
 from ebbwatch.events.alerts import Severity
-from ebbwatch.settings import ALERT_KINDS
+from ebbwatch.events.stream import STREAMS
 from ebbwatch.web.api.common import CSV, DONE, Cursor, Limit, Served, answers, as_csv, as_done, as_json
 from ebbwatch.web.backend.alerts import AlertPage, Filter, MarkedAlert, Verdict
 from ebbwatch.web.backend.sensors import FeatureCollection, as_geojson
@@ -24,7 +24,7 @@ GEOJSON = "application/geo+json"
 if TYPE_CHECKING:
     Kind = str
 else:
-    Kind = StrEnum("Kind", {kind: kind for kind in ALERT_KINDS})
+    Kind = StrEnum("Kind", {kind: kind for kind in STREAMS.alert_kinds})
 Kinds = Annotated[list[Kind] | None, Query(description="Only these kinds. Repeat it for several.")]
 
 router = APIRouter(tags=["Alerts"])

@@ -4,21 +4,21 @@ import asyncio
 from typing import Annotated, Any
 
 import msgspec
-from fastapi import APIRouter, HTTPException, Query, Request, Response
+from fastapi import APIRouter, HTTPException, Path, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from ebbwatch.errors import UnavailableError
-from ebbwatch.events.decoding import UNREADABLE, explain
-from ebbwatch.events.names import StreamName
-from ebbwatch.events.schemas import Order, Reading, RecordHeader
+from ebbwatch.events.stream import STREAMS, UNREADABLE, explain
 from ebbwatch.models.tables.scorer import score_records
-from ebbwatch.web.api.common import Problem, Served, answers, as_json, backend_of, schema_of
+from ebbwatch.web.api.common import Problem, Served, answers, as_json, schema_of
 from ebbwatch.web.backend.bodies import MAX_EVENTS, split_body
 from ebbwatch.web.backend.errors import ConflictError
 from ebbwatch.web.backend.intake import NEEDS_MODEL, NOT_CONFIRMED, Receipt
 
 DURABLE_WITHIN_SECONDS = 15
 MAX_PREDICTIONS = 10_000
+
+StreamName = Annotated[str, Path(json_schema_extra={"enum": list(STREAMS)})]
 
 router = APIRouter(tags=["Events"])
 
@@ -54,11 +54,12 @@ _ORDER = {"timestamp": "2026-03-18T09:30:00Z", "customer_id": "c17", "order_id":
 @router.post(
     "/v1/events/{stream}",
     responses=answers(Receipt) | {422: _REFUSED},
-    openapi_extra=_body_of(_ORDER, Reading, Order, RecordHeader),
+    openapi_extra=_body_of(_ORDER, *(stream.schema for stream in STREAMS.values())),
 )
-async def send_events(stream: StreamName, request: Request) -> Response:
+async def send_events(stream: StreamName, request: Request, backend: Served) -> Response:
     """Send one event, an array or JSON Lines. The answer comes once they are durable, and names those refused."""
-    backend = await backend_of(request)  # no dependency, as the application calls this route directly
+    if stream not in STREAMS:
+        raise HTTPException(422, f"Correct the request. The stream must be one of {', '.join(STREAMS)}.")
     sent = backend.intakes[stream].send(await _messages_in(request, MAX_EVENTS))
     try:
         async with asyncio.timeout(DURABLE_WITHIN_SECONDS):

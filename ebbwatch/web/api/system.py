@@ -4,7 +4,7 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 
 from ebbwatch.consumers.metrics import CONTENT_TYPE, exposition
-from ebbwatch.events.decoding import STREAMS
+from ebbwatch.events.stream import STREAMS
 from ebbwatch.web.access import Right
 from ebbwatch.web.api.common import Served, answers, as_json
 from ebbwatch.web.backend.status import StreamStatus

@@ -9,7 +9,7 @@ from ebbwatch.consumers.rollout import rehearse
 from ebbwatch.consumers.worker import Worker
 from ebbwatch.engine.processor import Setup
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.decoding import STREAMS
+from ebbwatch.events.stream import STREAMS
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store
 from ebbwatch.state.erased import erased_among, erasures_version
@@ -43,7 +43,7 @@ class Backend:
                 opened.enter_context(following_topic(settings, self.feed))
             else:
                 for stream, setup in launch.items():
-                    if stream != "records" or self.streams.setup(stream).model:
+                    if not STREAMS[stream].needs_model or self.streams.setup(stream).model:
                         self.workers.start(Worker(settings, stream, setup, self.feed.add))
             self.streams.reload()
             for stream in self.workers.running:  # or the first events would wait for the compiler

@@ -16,16 +16,15 @@ from ebbwatch.consumers.commands import submit
 from ebbwatch.engine.alert_views import LOGGED_KINDS
 from ebbwatch.engine.stored import partition_of
 from ebbwatch.events.alerts import Alert, Severity
-from ebbwatch.events.decoding import STREAMS
-from ebbwatch.events.schemas import MARK, Control
+from ebbwatch.events.controls import MARK, Control
+from ebbwatch.events.stream import MONITOR_KINDS, STREAMS
 from ebbwatch.events.texts import Texts
 from ebbwatch.events.times import to_datetime, to_ms
-from ebbwatch.settings import ALERT_KINDS, Settings
+from ebbwatch.settings import Settings
 from ebbwatch.state import queries
 from ebbwatch.state.metadata import ALERTS, MARKS, OPEN_ALERTS, Metadata
 from ebbwatch.state.registry import Registry
 from ebbwatch.state.store import PartitionId, Store
-from ebbwatch.streams.traffic.processor import TrafficProcessor
 from ebbwatch.web.backend.errors import NotFoundError
 from ebbwatch.web.backend.ranked import TOP, Place, Ranked, descending, from_cursor, to_cursor
 from ebbwatch.web.backend.streams import Streams
@@ -33,7 +32,6 @@ from ebbwatch.web.backend.streams import Streams
 MOST_SEARCHED = 6_000  # for one page, so that a filter which few alerts pass still answers quickly
 
 Verdict = Literal["real", "false"]
-_STREAM_OF = {"traffic": "traffic", "customer": "orders", "record": "records"}  # by the first part of a kind
 
 
 class MarkedAlert(Alert, frozen=True):
@@ -111,7 +109,7 @@ class Alerts:
 
     def beside(self, sensor_id: str, since: datetime) -> list[Alert]:
         """The alerts in a sensor's partition, which holds its whole road."""
-        partition_id = partition_of(self._store, TrafficProcessor, sensor_id, self._streams.setup("traffic"))
+        partition_id = partition_of(self._store, "traffic", sensor_id, self._streams.setup("traffic").sensors)
         recent = (each.row for each in descending(self._store, partition_id, ALERTS, _parse, TOP))
         return list(takewhile(lambda alert: alert.started_at >= since, recent))
 
@@ -143,14 +141,14 @@ class Alerts:
 
     def _sources(self, stream: str, wanted: Filter, after: Place) -> Iterator[Iterator[Ranked[Alert]]]:
         """Only the views that can hold a match. The monitor's alerts, about any entity, are in partition 0."""
-        kinds, all_metadata = wanted.kinds or ALERT_KINDS, self._all_metadata(stream)
-        owners = {_STREAM_OF.get(kind.partition(".")[0]) for kind in kinds}
-        homes = set(range(len(all_metadata))) if stream in owners else set()
+        kinds, all_metadata = wanted.kinds or STREAMS.alert_kinds, self._all_metadata(stream)
+        spec = STREAMS[stream]
+        homes = set(range(len(all_metadata))) if set(kinds) & set(spec.alert_kinds) else set()
         if homes and wanted.entity is not None:
             homes = set(
                 self._streams.setup(stream).sensors.partitions(Texts.of([wanted.entity]), len(all_metadata)).tolist()
             )
-        if None in owners or (stream == "traffic" and "traffic.sensor_fault" in kinds):
+        if set(kinds) & {*MONITOR_KINDS, *(spec.alert_kinds if spec.watcher else ())}:
             homes.add(0)
         for partition_id, metadata in all_metadata:
             if partition_id.partition in homes:

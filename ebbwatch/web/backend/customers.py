@@ -13,8 +13,8 @@ import polars as pl
 
 from ebbwatch.consumers.commands import submit
 from ebbwatch.errors import EbbwatchError, UnavailableError
+from ebbwatch.events.controls import ERASE, Control
 from ebbwatch.events.ids import MAX_ID_BYTES, clean_id
-from ebbwatch.events.schemas import ERASE, Control
 from ebbwatch.events.texts import Texts
 from ebbwatch.models.customers.money import Money
 from ebbwatch.models.customers.segments import ACTIONS

@@ -3,6 +3,7 @@
 import logging
 import threading
 from concurrent.futures import Future
+from itertools import repeat
 from queue import SimpleQueue
 from typing import NamedTuple
 
@@ -10,12 +11,12 @@ import msgspec
 import numpy as np
 
 from ebbwatch.errors import EbbwatchError, UnavailableError
-from ebbwatch.events.decoding import MAX_EVENT_BYTES, STREAMS
+from ebbwatch.events.stream import MAX_EVENT_BYTES, STREAMS
 from ebbwatch.events.times import now_ms
 from ebbwatch.events.timing import TOLERANCE_MS, is_simulated, why_ahead
-from ebbwatch.models.tables.scorer import TableScorer
-from ebbwatch.producers.publisher import Publisher, open_publisher
-from ebbwatch.producers.routing import as_sent, is_unmapped, keys_of, partitions_of
+from ebbwatch.log import open_publisher
+from ebbwatch.log.port import Publisher
+from ebbwatch.producers.routing import publish
 from ebbwatch.settings import Settings
 from ebbwatch.web.backend.errors import ConflictError
 from ebbwatch.web.backend.streams import Streams
@@ -90,33 +91,26 @@ class Intake:
 
     def _store(self, messages: list[bytes]) -> dict[int, str]:
         """Returns why some are refused, by position. Those go along, to be counted and kept."""
-        stream, setup = self._stream, self._streams.setup(self._stream)
-        if stream == "records" and not setup.model and not self._settings.kafka:
+        stream, setup = STREAMS[self._stream], self._streams.setup(self._stream)
+        if stream.needs_model and not setup.model and not self._settings.kafka:
             raise ConflictError(NEEDS_MODEL)
-        decoded = STREAMS[stream].decode(messages, setup.site.timezone)
+        decoded = stream.decode(messages, setup.site.timezone)
         reasons = decoded.rejected | dict.fromkeys(decoded.controls, NOT_AN_EVENT)
-        if stream == "records" and setup.model:
-            _, faults = TableScorer.of(setup.model).read(decoded.events.fields.tolist())
-            reasons |= {int(decoded.positions[row]): reason for row, reason in faults.items()}
+        unfit = stream.processor().unfit(decoded.events, setup)
+        reasons |= {int(decoded.positions[row]): reason for row, reason in unfit.items()}
         ahead_ms = decoded.events.latest_time - now_ms()
         for row in np.flatnonzero(ahead_ms > TOLERANCE_MS).tolist():
             if not is_simulated(messages[position := int(decoded.positions[row])]):
                 reasons[position] = why_ahead(ahead_ms[row])
-        if is_unmapped(stream, setup.sensors):
-            sound = decoded.positions.tolist()
-            marked = as_sent(stream, setup.sensors, [messages[position] for position in sound])
-            for position, event in zip(sound, marked, strict=True):
-                messages[position] = event
-        for position in decoded.rejected:
-            messages[position] = messages[position][: MAX_EVENT_BYTES + 1]
-        for position in decoded.controls:  # in an array, no consumer obeys it
-            messages[position] = b"[%b]" % messages[position]
+        malformed = [messages[position][: MAX_EVENT_BYTES + 1] for position in sorted(decoded.rejected)]
+        malformed += [
+            b"[%b]" % messages[position] for position in decoded.controls
+        ]  # in an array, no consumer obeys it
 
-        self._publisher = publisher = self._publisher or open_publisher(self._settings, stream)
-        partitions, keys = np.zeros(len(messages), np.int64), np.full(len(messages), None, object)
-        partitions[decoded.positions] = partitions_of(decoded.events.key, setup.sensors, publisher.partitions)
-        if self._settings.kafka:
-            keys[decoded.positions] = keys_of(decoded.events.key, setup.sensors)
-        publisher.send(partitions.tolist(), keys.tolist(), messages)
+        self._publisher = publisher = self._publisher or open_publisher(self._settings, stream.name)
+        sound = [messages[position] for position in decoded.positions.tolist()]
+        publish(publisher, stream.name, setup.sensors, decoded.events.key, sound)
+        if malformed:
+            publisher.send(repeat(0), repeat(None), malformed)
         publisher.flush()
         return reasons

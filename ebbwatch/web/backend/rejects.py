@@ -21,6 +21,6 @@ def commonest_rejects(settings: Settings, store: Store) -> list[tuple[int, Rejec
     erased = erased_among(store, {customer for _, named in latest for customer in named if customer})
     alike: dict[tuple[str, str], list[Reject]] = defaultdict(list)
     for reject, named in latest:
-        if reject.stream == "traffic" or not named & erased:
+        if not named & erased:
             alike[reject.stream, re.sub(r"\d+", "", reject.reason)].append(reject)
     return [(len(each), each[-1]) for each in sorted(alike.values(), key=len, reverse=True)[:SHOWN_REASONS]]

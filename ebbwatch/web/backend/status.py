@@ -11,10 +11,10 @@ import msgspec
 from ebbwatch.engine.partition import OUTCOMES
 from ebbwatch.engine.timeline import stream_time
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.decoding import STREAMS
-from ebbwatch.events.times import HOUR, NO_TIME, SECOND, to_datetime
-from ebbwatch.log.cluster import Cluster
-from ebbwatch.log.local import LocalLog
+from ebbwatch.events.stream import STREAMS
+from ebbwatch.events.times import NO_TIME, SECOND, to_datetime
+from ebbwatch.log import open_log
+from ebbwatch.log.port import lags
 from ebbwatch.settings import Settings
 from ebbwatch.state import queries
 from ebbwatch.state.metadata import Metadata
@@ -27,7 +27,6 @@ SAMPLE_SECONDS, PATIENCE_SECONDS = 2.0, 5.0
 KEPT_SAMPLES = 450  # a quarter of an hour
 RATE_SAMPLES = 30
 HEARD_LATELY_SECONDS = 60  # a replay of old events is live for as long as it runs
-OLD_AFTER_MS = {"traffic": 2 * HOUR, "orders": 48 * HOUR, "records": 48 * HOUR}
 
 
 class StreamStatus(msgspec.Struct):
@@ -47,7 +46,7 @@ class StreamStatus(msgspec.Struct):
 class StreamHealth:
     def __init__(self, settings: Settings, store: Store, workers: EmbeddedWorkers) -> None:
         self._settings, self._store, self._workers = settings, store, workers
-        self._cluster = Cluster(settings) if settings.kafka else None
+        self._log = open_log(settings, store)
         self._samples = {stream: deque[tuple[float, int]](maxlen=KEPT_SAMPLES) for stream in STREAMS}  # time, events
         self._ends: dict[str, deque[tuple[float, dict[int, int]]]] = {stream: deque() for stream in STREAMS}
         self._lag, self._behind, self._heard_at = Counter[str](), Counter[str](), dict.fromkeys(STREAMS, 0.0)
@@ -100,13 +99,13 @@ class StreamHealth:
     def _staleness(self, stream: str, last_ms: int, is_silent: bool) -> list[str]:
         found = list(dict.fromkeys(filter(None, [self._server_fault, *self._workers.problems(stream)])))
         if self._behind[stream] and not found:
-            advice = f" Check that `ebbwatch consume {stream}` is running." if self._cluster else ""
+            advice = f" Check that `ebbwatch consume {stream}` is running." if self._log.is_shared else ""
             found.append(f"Scoring is behind: {self._lag[stream]:,} {stream} messages are waiting.{advice}")
         age_ms = time.time() * SECOND - last_ms
         is_idle = time.time() - self._heard_at[stream] > HEARD_LATELY_SECONDS
         if is_silent:
             found.append(f"The {stream} feed, or a large part of it, has gone silent.")
-        elif last_ms != NO_TIME and age_ms > OLD_AFTER_MS[stream] and is_idle:
+        elif last_ms != NO_TIME and age_ms > STREAMS[stream].stale_after_ms and is_idle:
             found.append(f"The newest event in {stream} is {duration(age_ms)} old.")
         return found
 
@@ -117,38 +116,25 @@ class StreamHealth:
 
     def _sample(self) -> None:
         try:
-            topics = self._cluster.partition_counts() if self._cluster else {}
             for stream in STREAMS:
-                self._sample_stream(stream, topics.get(self._settings.topic(stream), 0))
+                self._sample_stream(stream)
         except EbbwatchError as error:
             self._fault = str(error)
             raise
         self._fault, self._sampled_at = None, time.monotonic()
 
-    def _sample_stream(self, stream: str, topic_partitions: int) -> None:
-        partition_ids, now = Registry(self._store).partition_ids(stream), time.time()
-        if not self._cluster:
-            ends = {
-                partition_id.partition: LocalLog(self._store, stream).end(partition_id.partition)
-                for partition_id in partition_ids
-            }
-        elif topic_partitions:
-            ends = self._cluster.offsets(self._settings.topic(stream), topic_partitions, at_end=True)
-        else:
-            ends = {}
-        checkpoints = self._store.checkpoints(partition_ids)
-        offsets = {number: max(checkpoint.offset, 0) for number, checkpoint in enumerate(checkpoints)}
-
-        def waiting(until: dict[int, int]) -> int:
-            return sum(max(0, end - offsets.get(number, 0)) for number, end in until.items())
-
+    def _sample_stream(self, stream: str) -> None:
+        ends, now = self._log.end_offsets(stream), time.time()
+        checkpoints = self._store.checkpoints(Registry(self._store).partition_ids(stream))
         # A busy stream always has some lag. It is behind when what was in the log a while ago is still unread.
         earlier = self._ends[stream]
         earlier.append((now, ends))
         while len(earlier) > 1 and now - earlier[1][0] >= self._settings.stall_s:
             earlier.popleft()
-        self._lag[stream] = waiting(ends)
-        self._behind[stream] = waiting(earlier[0][1]) if now - earlier[0][0] >= self._settings.stall_s else 0
+        self._lag[stream] = sum(lags(ends, checkpoints))
+        self._behind[stream] = (
+            sum(lags(earlier[0][1], checkpoints)) if now - earlier[0][0] >= self._settings.stall_s else 0
+        )
 
         samples = self._samples[stream]
         events = sum(

@@ -4,7 +4,7 @@ from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 
-from ebbwatch.events.decoding import STREAMS
+from ebbwatch.events.stream import STREAMS
 from ebbwatch.web.api.alerts import Kind
 from ebbwatch.web.api.common import Cursor, Served
 from ebbwatch.web.backend.alerts import Filter

@@ -7,11 +7,13 @@ from zoneinfo import ZoneInfo
 
 import plotly.graph_objects as go
 
+from ebbwatch.events.stream import STREAMS
 from ebbwatch.models.customers.money import Money
 from ebbwatch.reports import COLOURS, chart
 
 MOST_ORDERS = 2_000
-_DASHES = {"traffic": "solid", "orders": "dash", "records": "dot"}
+
+_DASHES = ("solid", "dash", "dot", "dashdot")
 
 
 def ledger(entries: Sequence[Mapping[str, Any]], as_of: datetime, money: Money, timezone: str) -> go.Figure | None:
@@ -42,7 +44,13 @@ def throughput(rates: Mapping[str, Sequence[tuple[datetime, float]]], timezone: 
     figure = chart(y="Events a second", height=240, showlegend=True, yaxis_rangemode="nonnegative")
     for stream, points in rates.items():
         times, values = [_local(time, timezone) for time, _ in points], [round(rate, 1) for _, rate in points]
-        figure.add_scatter(x=times, y=values, name=stream.title(), mode="lines", line_dash=_DASHES[stream])
+        figure.add_scatter(
+            x=times,
+            y=values,
+            name=stream.title(),
+            mode="lines",
+            line_dash=_DASHES[list(STREAMS).index(stream) % len(_DASHES)],
+        )
     return figure.update_xaxes(nticks=4, tickangle=0, tickformat="%H:%M:%S")
 
 

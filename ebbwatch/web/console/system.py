@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.decoding import STREAMS
+from ebbwatch.events.stream import STREAMS
 from ebbwatch.models.folder import Model
 from ebbwatch.offline.customers.metrics import metrics_table
 from ebbwatch.offline.traffic.summaries import training_lines
@@ -50,6 +50,7 @@ def system(request: Request, backend: Served) -> Response:
         chart=charts.throughput(rates, timezone) if any(len(points) > 1 for points in rates.values()) else None,
         rejected=rejected,
         rejects=rejects,
+        specs=STREAMS,
         latest_rejects=LATEST_REJECTS,
         models={stream: model and _card(model) for stream, model in models.items()},
         open_alerts=sum((Counter(each.open_alerts) for each in streams), Counter[str]()).total(),
@@ -58,14 +59,24 @@ def system(request: Request, backend: Served) -> Response:
 
 
 def _card(model: Model) -> ModelCard:
+    describe = {"traffic": _traffic_card, "orders": _customers_card, "records": _table_card}.get(model.manifest.stream)
+    return describe(model) if describe else ModelCard(model, [])
+
+
+def _traffic_card(model: Model) -> ModelCard:
+    return ModelCard(model, training_lines(model.manifest))
+
+
+def _table_card(model: Model) -> ModelCard:
     metrics = model.manifest.metrics
-    if model.manifest.stream == "traffic":
-        return ModelCard(model, training_lines(model.manifest))
-    if model.manifest.stream == "records":
-        line = f"Fitted to {metrics['rows']:,} rows. The figures are from rows that were held out."
-        return ModelCard(
-            model, [line], list(_TABLE_FIGURES.values()), [[f"{metrics[name]:.3f}" for name in _TABLE_FIGURES]]
-        )
+    line = f"Fitted to {metrics['rows']:,} rows. The figures are from rows that were held out."
+    return ModelCard(
+        model, [line], list(_TABLE_FIGURES.values()), [[f"{metrics[name]:.3f}" for name in _TABLE_FIGURES]]
+    )
+
+
+def _customers_card(model: Model) -> ModelCard:
+    metrics = model.manifest.metrics
     lines = [f"Fitted to {metrics['customers']:,} customers.", *metrics.get("notes", ())]
     if not (check := metrics.get("validation")):
         return ModelCard(model, [*lines, "It was not judged on later dates. `ebbwatch customers backtest` does that."])

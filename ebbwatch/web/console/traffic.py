@@ -12,7 +12,7 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
 from ebbwatch.events.alerts import Alert
-from ebbwatch.events.columns import MEASURES
+from ebbwatch.models.traffic.reports import MEASURES
 from ebbwatch.offline.traffic import charts
 from ebbwatch.streams.traffic import queries as traffic_queries
 from ebbwatch.streams.traffic.views import HEALTH, SensorRow

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.decoding import TRAFFIC
 from ebbwatch.events.files import ReadOptions, read_orders, read_readings
 from ebbwatch.events.ids import clean_id
+from ebbwatch.streams.traffic.spec import TRAFFIC
 
 MOMENT = datetime(2024, 3, 18, 19, 30, tzinfo=UTC)
 

@@ -17,9 +17,10 @@ from ebbwatch.models.site import Site
 from ebbwatch.offline.customers import metrics
 from ebbwatch.offline.customers.backtesting import backtest
 from ebbwatch.offline.customers.btyd_fit import fit_btyd
-from ebbwatch.offline.customers.history import History, Log
+from ebbwatch.offline.customers.history import History
 from ebbwatch.offline.customers.scoring import score
 from ebbwatch.offline.customers.training import train
+from ebbwatch.streams.orders.order_log import OrderLog
 from tests.streams.orders.support import START, at, frame, in_order, order, weekly
 
 ODD = in_order(
@@ -183,7 +184,7 @@ def test_a_season_is_foreseen(cutoff, model):
 
 
 def test_outcomes_start_at_the_instant_and_stop_before_the_horizon():
-    history = History(Log.read(frame([order(0), order(10, amount=5), order(20, amount=-2), order(40)]), Site()))
+    history = History(OrderLog.read(frame([order(0), order(10, amount=5), order(20, amount=-2), order(40)]), Site()))
     assert [column.tolist() for column in history.between(np.array([0]), at(10), at(40))] == [[1], [300]]
     assert history.profiles(np.array([0]), at(10))["orders"] == 1
 

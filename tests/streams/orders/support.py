@@ -7,13 +7,12 @@ import polars as pl
 
 from ebbwatch.engine.partition import OUTCOMES, Partition
 from ebbwatch.engine.processor import Setup
-from ebbwatch.events.columns import Orders
-from ebbwatch.events.decoding import ORDERS
-from ebbwatch.events.schemas import Control
+from ebbwatch.events.controls import Control
 from ebbwatch.events.times import DAY, to_ms
-from ebbwatch.offline.customers.scoring import customer_rows, ranked
 from ebbwatch.state.changelog import Changelog
 from ebbwatch.streams.orders.processor import OrdersProcessor
+from ebbwatch.streams.orders.rows import customer_rows, ranked
+from ebbwatch.streams.orders.spec import ORDERS
 
 START = to_ms("2023-01-01")
 
@@ -50,7 +49,7 @@ class Till:
         return self.apply(decoded.events) + Counter(rejected=len(decoded.rejected))
 
     def apply(self, events):
-        effects = self.partition.apply(Orders.of_frame(events) if isinstance(events, pl.DataFrame) else events)
+        effects = self.partition.apply(ORDERS.of_frame(events) if isinstance(events, pl.DataFrame) else events)
         self.alerts += effects.alerts
         self.reasons += effects.reasons.values()
         return Counter(OUTCOMES[outcome] for outcome in effects.outcomes)

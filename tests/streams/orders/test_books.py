@@ -193,7 +193,7 @@ def test_an_order_beyond_the_ledger_is_refused_once_its_time_is_folded():
     for day in range(0, 1_001, 25):
         till.tick(day)
     old = weekly("ann", 100)
-    history = [event | {"history": True} for event in old]
+    history = [event | {"ebbwatch_history": True} for event in old]
     assert till.send(*history) == {"applied": 100}
     till.tick(1_005)
     assert len(till.processor.books.orders_of(0)) == 13

@@ -109,7 +109,7 @@ def test_a_feed_outage_is_no_flood(grocer, model, outage_days):
 def test_a_first_start_on_loaded_history_is_no_flood(grocer, model, model_at_first):
     till = Till(model if model_at_first else None)
     till.control("load", time=at(280))
-    till.apply(days(grocer.orders, 0, 280).with_columns(history=True))
+    till.apply(days(grocer.orders, 0, 280).with_columns(ebbwatch_history=True))
     till.tick(280)
     assert till.alerts == []
     till.restart(Setup(model))
@@ -141,7 +141,7 @@ def test_an_unusual_order_opens_one_alert_which_expires(model, cause, events):
     assert [(alert.status, alert.evidence["cause"]) for alert in till.alerts] == [("open", cause), ("resolved", cause)]
 
     loaded = Till(model)
-    loaded.send(*[event | {"history": True} for event in weekly("ann", 10) + events])
+    loaded.send(*[event | {"ebbwatch_history": True} for event in weekly("ann", 10) + events])
     assert loaded.alerts == []
 
 

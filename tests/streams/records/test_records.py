@@ -13,7 +13,6 @@ from ebbwatch.consumers.worker import Worker
 from ebbwatch.engine.partition import Partition
 from ebbwatch.engine.processor import Outcome, Setup
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.decoding import RECORDS
 from ebbwatch.models.tables.scorer import score_records
 from ebbwatch.offline.tables.predict import predict_table
 from ebbwatch.offline.tables.train import train_table
@@ -23,6 +22,7 @@ from ebbwatch.state.changelog import Changelog
 from ebbwatch.state.queries import whole_view
 from ebbwatch.streams.records import processor as records
 from ebbwatch.streams.records.processor import RecordsProcessor
+from ebbwatch.streams.records.spec import RECORDS
 
 NOON = 1_700_000_000_000
 RISKY = {"plan": "monthly", "months": 1, "monthly_fee": 70, "support_calls": 5, "hours_a_week": 2, "autopay": False}

@@ -9,11 +9,11 @@ import polars as pl
 from ebbwatch.demo.roads import simulate_roads
 from ebbwatch.engine.partition import Partition
 from ebbwatch.engine.processor import Setup
-from ebbwatch.events.columns import Readings
 from ebbwatch.events.sensors import Sensor, SensorMap
 from ebbwatch.events.times import to_ms
 from ebbwatch.state.changelog import Changelog
 from ebbwatch.streams.traffic.processor import TrafficProcessor
+from ebbwatch.streams.traffic.spec import TRAFFIC
 
 MONDAY = datetime(2024, 3, 4, tzinfo=UTC)
 INCIDENT, ANOMALY, FAULT = "traffic.incident", "traffic.anomaly", "traffic.sensor_fault"
@@ -96,7 +96,7 @@ class Stream:
         self._load()
 
     def send(self, frame):
-        effects = self.partition.apply(Readings.of_frame(frame))
+        effects = self.partition.apply(TRAFFIC.of_frame(frame))
         self.alerts += effects.alerts
         self.outcomes += effects.outcomes.tolist()
         return self

@@ -6,7 +6,7 @@ import pytest
 from ebbwatch.consumers.monitor.drift import Drift
 from ebbwatch.engine.processor import Setup
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.schemas import Control
+from ebbwatch.events.controls import Control
 from ebbwatch.events.times import to_ms
 from ebbwatch.offline.traffic.detect import detect
 from ebbwatch.state.changelog import digest

@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from ebbwatch.events.files.names import name_and_unit, plain
+from ebbwatch.events.files.names import name_and_unit
+from ebbwatch.events.ids import plain
 
 HEAD_ROWS = 50  # the header is among these
 

@@ -8,9 +8,9 @@ import msgspec
 import polars as pl
 
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.decoding import UNREADABLE, explain
 from ebbwatch.events.files.formats.sheet import Sheet, count_from, mark_in_text
 from ebbwatch.events.files.loaded import Reject
+from ebbwatch.events.stream import UNREADABLE, explain
 
 MAX_CELLS_PER_BYTE = 20  # objects that share no keys would make a table of almost nothing but gaps
 

@@ -10,8 +10,9 @@ import polars as pl
 
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.files.loaded import Reject
-from ebbwatch.events.files.names import UNIT_WORDS, plain
+from ebbwatch.events.files.names import UNIT_WORDS
 from ebbwatch.events.files.values.numbers import Mark, shown_mark
+from ebbwatch.events.ids import plain
 
 FRAME = "the frame"
 MAX_COLUMNS = 20_000

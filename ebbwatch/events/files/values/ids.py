@@ -9,7 +9,7 @@ from ebbwatch.events.ids import MAX_ID_BYTES, NO_ID, WHOLE_NUMBER
 
 ROUNDED = r"^\d\.\d+E\+\d+$"  # how a spreadsheet shows, and then saves, a long number
 
-_NO_ID = ("", *NO_ID, "NA", "N/A", "n/a", "#N/A", "<NA>", "\\N")  # with what R, Excel, pandas and SQL dumps write
+_NO_ID = ("", *NO_ID)
 _AS_FLOAT = r"^\d{1,16}\.0$"  # how pandas writes each number of a column that has gaps
 _SUSPECT = r"^[\s=]|\s$|'|\.0+$|E\+"
 

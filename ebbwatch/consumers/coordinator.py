@@ -1,4 +1,4 @@
-"""Carrying readings and sensors to the partitions where the sensor map wants them."""
+"""The work that spans partitions: forwarding events, handing sensors over, and keeping one time for all."""
 
 import heapq
 from collections import defaultdict
@@ -11,13 +11,15 @@ import msgspec
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from ebbwatch.consumers.ticks import correction
 from ebbwatch.engine.engine import Engine
 from ebbwatch.engine.forwarding import Parcel, envelopes
 from ebbwatch.engine.stored import Setups
 from ebbwatch.engine.task import MOVING
+from ebbwatch.engine.timeline import StreamTime, stream_time
 from ebbwatch.events.texts import Texts
-from ebbwatch.events.times import NEVER
-from ebbwatch.producers.publisher import Publisher
+from ebbwatch.events.times import NEVER, NO_TIME
+from ebbwatch.log.port import Publisher
 from ebbwatch.state.metadata import FORWARD_QUEUE, Metadata
 from ebbwatch.state.store import PartitionId, Queued
 
@@ -34,11 +36,34 @@ class _Queued(NamedTuple):
     parcel: Parcel
 
 
-class Forwarder:
+class Coordinator:
     def __init__(self, engine: Engine[Any], publisher: Publisher) -> None:
         self._engine, self._store, self._publisher = engine, engine.store, publisher
         self._partition_ids = [PartitionId(engine.kind.stream.name, number) for number in range(engine.partitions)]
+        self._stream = engine.kind.stream
         self._adopted: dict[int, list[str]] = {}
+        self._time_before = StreamTime(NO_TIME, NO_TIME, NEVER)
+
+    def align(self, all_metadata: Sequence[Metadata], caught_up: set[int]) -> None:
+        """Bring this worker's partitions to the stream's time, where that is shared. Call it for each sample.
+
+        It goes only by what held at the sample before too, so that a sender has had time to reach every partition.
+        """
+        if self._stream.timing.is_shared:
+            before, latest = self._time_before, stream_time(all_metadata, self._stream.timing)
+            agreed = latest._replace(
+                now=min(before.now, latest.now), wrong_from=max(before.wrong_from, latest.wrong_from)
+            )
+            self._correct(
+                {number: task.metadata for number, task in self._engine.owned.items() if number in caught_up}, agreed
+            )
+            self._time_before = latest
+
+    def align_all(self, all_metadata: Sequence[Metadata]) -> dict[int, int]:
+        """The same for every partition at once. Returns the offset after each record that it appended."""
+        if self._stream.timing.is_shared:
+            self._correct(dict(enumerate(all_metadata)), stream_time(all_metadata, self._stream.timing))
+        return self._publisher.flush()
 
     def forward(self, all_metadata: Sequence[Metadata]) -> bool:
         """Send some parcels on, merged by time. False if there are none that can go.
@@ -59,7 +84,7 @@ class Forwarder:
         taken = list(takewhile(lambda each: each.turn <= until, heapq.merge(*queues, key=attrgetter("turn"))))
 
         entities = Texts.of([each.parcel.entity for each in taken])
-        homes = self._engine.kind.partitions(entities, setups[0], len(self._partition_ids)).tolist()
+        homes = setups[0].sensors.partitions(entities, len(self._partition_ids)).tolist()
         by_home = defaultdict(list)
         for home, (_, partition_id, _, parcel) in zip(homes, taken, strict=True):
             by_home[home if parcel.entity else partition_id.partition].append((partition_id.partition, parcel))
@@ -71,10 +96,10 @@ class Forwarder:
 
     def adopt(self) -> bool:
         """Give this worker's partitions the sensors that others have released. Call `confirm` after their commit."""
-        released, self._adopted = self._store.items(MOVING), {}
-        for number, owned in self._engine.owned.items():
-            owned.has_released = False
-            if released and (adopted := owned.adopt(released)):
+        released, self._adopted = self._store.items(MOVING) if self._stream.uses_sensor_map else {}, {}
+        for number, task in self._engine.owned.items():
+            task.has_released = False
+            if released and (adopted := task.adopt(released)):
                 self._adopted[number] = adopted
         return bool(self._adopted)
 
@@ -82,6 +107,11 @@ class Forwarder:
         for number in self._adopted.keys() & self._engine.owned.keys():  # one whose commit was refused is not owned
             for entity in self._adopted[number]:
                 self._store.delete(MOVING, entity)
+
+    def _correct(self, partitions: dict[int, Metadata], time: StreamTime) -> None:
+        for number, metadata in partitions.items():
+            if control := correction(metadata, time):
+                self._publisher.send_control(control, [number])
 
 
 def _queue(partition_id: PartitionId, messages: Queued) -> list[_Queued]:

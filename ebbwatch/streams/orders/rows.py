@@ -1,0 +1,79 @@
+"""A customer's row in full, as `customers score`, `export` and `show` give it."""
+
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from ebbwatch.compiled import Ints, Rows
+from ebbwatch.events.times import NO_TIME
+from ebbwatch.models.customers.profiles import WINDOW_DAYS
+from ebbwatch.models.customers.scorer import Scorer, Scores
+from ebbwatch.models.customers.segments import ACTIONS, SEGMENTS, silent_days
+from ebbwatch.streams.orders.books import Books
+
+CHUNK_CUSTOMERS = 8_192  # scored together, so that their features stay in the processor's cache
+_WHOLE_SCORES = ("r_score", "f_score", "m_score", "segment", "cluster")
+
+
+def customer_rows(
+    books: Books, scorer: Scorer | None, clock: int, reasons: bool = False, customers: Ints | None = None
+) -> pl.DataFrame:
+    """Some customers, or all. With no scorer the scores are null."""
+    everyone = np.arange(len(books.customers)) if customers is None else customers
+    parts = []
+    for start in range(0, max(len(everyone), 1), CHUNK_CUSTOMERS):
+        chunk = everyone[start : start + CHUNK_CUSTOMERS]
+        profiles = books.profiles(chunk, clock)
+        if not (known := profiles["entries"] > 0).all():
+            chunk, profiles = chunk[known], profiles[known]
+        columns = {"customer_id": pl.Series(books.customers.ids[chunk].to_list(), dtype=pl.String)}
+        parts.append(pl.DataFrame(columns | _columns(profiles, books, scorer, reasons)))
+    segment, never = pl.col("segment"), pl.col("orders") == 0
+    return (
+        pl.concat(parts)
+        .with_columns(
+            pl.when(pl.col(name) != NO_TIME).then(name).cast(pl.Datetime("ms", "UTC")).alias(name)
+            for name in ("last_purchase", "first_purchase", "as_of")
+        )
+        .with_columns(
+            segment=pl.lit(pl.Series(SEGMENTS)).gather(segment),
+            action=pl.lit(pl.Series(list(ACTIONS.values()))).gather(segment),
+            recency_days=pl.when(~never).then("recency_days"),
+            currency=pl.lit(books.money.currency or None, pl.String),
+        )
+    )
+
+
+def ranked(customers: pl.DataFrame) -> pl.DataFrame:
+    return customers.sort("value_at_risk", "customer_id", descending=[True, False])
+
+
+def _columns(profiles: Rows, books: Books, scorer: Scorer | None, reasons: bool) -> dict[str, Any]:
+    unit, size = books.money.unit, len(profiles)
+    scores = scorer.score(profiles, books.money) if scorer else None
+    scored = vars(scores) if scores else {name: _nulls(name, size) for name in Scores.__annotations__}
+    columns = {
+        "orders": profiles["orders"],
+        "net_spend": (profiles["spend"] - profiles["refunded"]) / unit,
+        "last_purchase": profiles["last_purchase"],
+        **{name: scored[name] for name in ("segment", "churn_probability", "clv", "value_at_risk")},
+        **scored,
+        "recency_days": silent_days(profiles),
+        "first_purchase": profiles["first_purchase"],
+        "repeat_days": np.maximum(profiles["purchase_days"] - 1, 0),
+        "refunds": profiles["refunds"],
+        "refunded": profiles["refunded"] / unit,
+    }
+    for window, days in enumerate(WINDOW_DAYS):
+        columns[f"orders_{days}d"] = profiles["recent_orders"][:, window]
+        columns[f"spend_{days}d"] = profiles["recent_spend"][:, window] / unit
+    columns["as_of"] = profiles["as_of"]
+    if reasons:
+        texts = scorer.reasons(profiles, books.money, scores.churn_probability) if scorer and scores else [None] * size
+        columns["reasons"] = pl.Series(texts, dtype=pl.String)
+    return columns
+
+
+def _nulls(name: str, size: int) -> pl.Series:
+    return pl.repeat(None, size, dtype=pl.Int64 if name in _WHOLE_SCORES else pl.Float64, eager=True)
