@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 
+import polars as pl
 import pytest
 
 from ebbwatch.consumers.rejects import read_rejects
@@ -68,6 +69,26 @@ def test_a_failed_delivery_loses_nothing(live_settings, monkeypatch, messages_in
     assert sent == {(b"ann", f"{topic}[0]@0")}
 
 
+def test_a_move_whose_delivery_failed_is_made_after_a_restart(live_settings, monkeypatch, drain):
+    def bridge(messages):
+        with Bridge(live_settings, "shopify", fill(live_settings, "shop", messages, partitions=1)) as running:
+            running.run(drain=True)
+
+    def fail(_):
+        raise UnavailableError("The broker is away.")
+
+    bridge([ORDER, REFUND])
+    with monkeypatch.context() as patch, pytest.raises(UnavailableError):  # noqa: PT012
+        patch.setattr("ebbwatch.producers.bridge.loop.publish", lambda *_: None)
+        patch.setattr("ebbwatch.producers.bridge.loop.Outlets.flush", lambda outlets: outlets._open and fail(outlets))
+        bridge([ORDER | {"customer": {"id": 8}, "updated_at": NOON}])
+    bridge([])
+    drain(live_settings, "orders")
+    with open_store(live_settings) as store:
+        assert export(store).filter(pl.col("net_spend") != 0)[:, :3].rows() == [("8", 1, 40.5)]
+    assert daily_revenue(live_settings) == 4_050
+
+
 def test_a_batch_keeps_the_order_of_each_orders_changes(live_settings, messages_in):
     sale = {"ts": NOON, "customer_id": "ann", "order_id": 1, "total": 5}
     guest = sale | {"customer_id": None, "order_id": 2}
@@ -77,9 +98,9 @@ def test_a_batch_keeps_the_order_of_each_orders_changes(live_settings, messages_
         bridge.run(drain=True)
     sent = [json.loads(message.value()) for message in messages_in(live_settings, "orders")]
     in_order = sorted(sent, key=lambda event: event["origin"])
-    assert [(event["customer_id"], event["amount"]) for event in in_order] == [
+    assert [(event.get("customer_id"), event["amount"]) for event in in_order] == [
         *[("ann", 5), ("ann", -1), ("bo", 5), ("bo", -2)],
-        (None, 5),
+        *[(None, 5), (None, 5)],
     ]
 
 
@@ -88,7 +109,7 @@ def test_a_guests_order_counts_once_though_its_first_copy_was_refused_or_its_tim
         return {"ts": NOON, "customer_id": None, "order_id": number, "total": 5} | fields
 
     spoiled = [guest(1, ts="1900-01-01T00:00:00Z"), guest(1), guest(2, total=1e300), guest(2)]
-    others = [guest(number) for number in range(3, 6_000)]  # more than the latest that a partition knows by id alone
+    others = [guest(number) for number in range(3, 6_000)]
     messages = [guest(0, customer_id="ann"), *spoiled, *others, guest(3, ts="2024-06-01T00:00:00Z")]
     with Bridge(live_settings, "json", fill(live_settings, "app", messages, partitions=1)) as bridge:
         bridge.run(drain=True)
@@ -106,7 +127,7 @@ def daily_revenue(settings):
 KILLED_IN_THIRD_BATCH = """
 import itertools, os, signal
 from ebbwatch.cli import main
-from ebbwatch.producers.bridge import loop, outlets, topic
+from ebbwatch.producers.bridge import loop, topic
 
 def dying(*arguments, calls=itertools.count(1), work={step}):
     work(*arguments)
@@ -126,7 +147,7 @@ def test_a_killed_bridge_loses_nothing_and_counts_nothing_twice(live_settings, e
         if n % 10 == 1:
             messages.append({"ts": now, "order_id": n, "total": -3})
     topic, environment = fill(live_settings, "app", messages), os.environ | environment_of(live_settings)
-    for step in "loop.Bridge._hand_over", "outlets.Outlets.flush":  # before a batch is durable, and just after
+    for step in "loop.Bridge._hand_over", "loop.Outlets.flush":  # before a batch is durable, and just after
         command = [sys.executable, "-c", KILLED_IN_THIRD_BATCH.format(step=step), "bridge", "json", topic, "--drain"]
         assert subprocess.run(command, env=environment, check=False).returncode == -signal.SIGKILL
     with Bridge(live_settings, "json", topic) as bridge:
@@ -192,9 +213,9 @@ def test_erasing_a_customer_reaches_the_bridges_book(embedded_settings, drain, c
     drain(embedded_settings, "orders")
     with open_store(embedded_settings) as store:
         book = OrderBook(store)
-        assert book.took(OrderChange("purchase", sale))
-        store.put_across(book.take_unsaved()[0])
+        book.prepare([purchase := OrderChange("purchase", sale)])
+        assert book.events(purchase)
+        book.save()
         cli("customers", "erase", "ann", settings=embedded_settings)
-        book.expect([refund := OrderChange("refund", {"order_id": 1, "refund_id": 1})])
-        book.fetch()
+        book.prepare([refund := OrderChange("refund", {"timestamp": NOON, "order_id": 1, "refund_id": 1})])
         assert book.events(refund) is None

@@ -2,6 +2,7 @@
 
 import base64
 import json
+from itertools import permutations
 
 import polars as pl
 import pytest
@@ -19,6 +20,9 @@ from ebbwatch.producers.translators.shopify import Shopify
 from ebbwatch.state import open_store
 from ebbwatch.streams.orders.processor import OrdersProcessor
 from ebbwatch.streams.orders.spec import ORDERS
+from ebbwatch.streams.records.spec import RECORDS
+from ebbwatch.streams.traffic.spec import TRAFFIC
+from tests.streams.orders.support import Till
 
 NOON = "2024-03-18T12:00:00Z"
 NOON_MS = 1_710_763_200_000
@@ -38,13 +42,12 @@ def events(store):
         found = []
         for offset, body in enumerate(bodies):
             book, parsed = OrderBook(store), translator.parse(json.dumps(body).encode())
-            book.expect(changes := translator.translate(parsed, f"t[0]@{offset}", NOON_MS))
-            book.fetch()
+            translator.review(changes := translator.translate(parsed, f"t[0]@{offset}", NOON_MS))
+            book.prepare(changes)
             for change in changes:
                 made = book.events(change)
                 found += ["waiting"] if made is None else made
-            for entries in book.take_unsaved():
-                store.put_across(entries)
+            book.save()
         return found
 
     return translate
@@ -54,7 +57,7 @@ def brief(events):
     return [
         each
         if each == "waiting"
-        else (each.get("customer_id"), each["order_id"], each.get("refund_id"), float(each["amount"]))
+        else (each.get("customer_id"), each.get("order_id"), each.get("refund_id"), float(each["amount"]))
         for each in events
     ]
 
@@ -138,14 +141,99 @@ def test_shopify(events):
         guest,
         ORDER | {"refunds": [REFUND]},
     ]
-    purchase, refund = (7, 2**60, None, 45), ("7", 2**60, 3, -4)
-    assert brief(events(Shopify({}), *messages)) == [purchase, refund, (None, 2, None, 45), purchase, refund]
+    purchase, refund, guests = ("7", 2**60, None, 45), ("7", 2**60, 3, -4), (None, 2, None, 45)
+    assert brief(events(Shopify({}), *messages)) == [purchase, refund, guests, guests, purchase, refund]
     assert brief(events(Shopify({}), ORDER | {"id": 5, "cancelled_at": NOON})) == [("7", 5, None, 0)]
 
 
-def test_an_order_that_loses_its_customer_is_no_new_guests_order(events):
-    made = events(Shopify({}), ORDER, ORDER | {"customer": None}, REFUND)
-    assert brief(made) == [(7, 2**60, None, 45), ("7", 2**60, 3, -4)]
+def books_of(events):
+    """Net spend by customer, and all revenue."""
+    till = Till()
+    assert not till.send(*events)["rejected"]
+    spend = {customer: net for customer, net in till.rows()["customer_id", "net_spend"].rows() if net}
+    return spend, till.processor.books.daily_revenue()["revenue"].sum() / 100
+
+
+def shopify_order(customer, minute, **fields):
+    return ORDER | {"customer": customer and {"id": customer}, "updated_at": NOON_MS + minute * 60_000} | fields
+
+
+def segment_order(customer, minute):
+    return track("Order Completed", customer, order_id=1, total=45) | {"timestamp": NOON_MS + minute * 60_000}
+
+
+def debezium_order(customer, minute):
+    return envelope("u", ROW | {"customer_id": customer, "total": 45}) | {"source": {"ts_ms": NOON_MS + minute}}
+
+
+@pytest.mark.parametrize("owners", [("ann", "bo"), (None, "bo"), ("ann", None), ("ann", "bo", "ann")], ids=str)
+@pytest.mark.parametrize("platform", ["shopify", "segment", "debezium"])
+def test_an_order_that_moves_counts_once_with_its_refund_in_any_order_of_delivery(events, store, platform, owners):
+    translator, order, refund = {
+        "shopify": (Shopify({}), shopify_order, REFUND),
+        "segment": (Segment({}), segment_order, track("Order Refunded", order_id=1, total=4, refund_id=3)),
+        "debezium": (
+            Debezium({}, None),
+            debezium_order,
+            envelope("c", {"id": 3, "order_id": 1, "total": -4, "ts": NOON}),
+        ),
+    }[platform]
+    expected = {owners[-1]: 41} if owners[-1] else {}, 41
+    for oldest, *others in permutations(order(owner, minute) for minute, owner in enumerate(owners)):
+        made = events(translator, oldest, refund, *others)
+        assert books_of(made) == expected
+        assert books_of(made + events(translator, oldest, refund, *others)) == expected  # as with --from-start
+        for table in order_book.TABLES:
+            for key in store.items(table):
+                store.delete(table, key)
+
+
+def test_a_guests_correction_and_cancellation_count(events):
+    made = events(Shopify({}), shopify_order(None, 0), REFUND, shopify_order(None, 1, total_price="30"))
+    assert books_of(made) == ({}, 26)
+    assert books_of(made + events(Shopify({}), shopify_order(None, 2, cancelled_at=NOON))) == ({}, 0)
+
+
+def test_a_rejected_version_takes_the_order_from_nobody(events):
+    made = events(Shopify({}), shopify_order("ann", 0))
+    with pytest.raises(UntranslatableError, match="amount"):
+        events(Shopify({}), shopify_order("bo", 1, total_price="1e300"))
+    assert books_of(made + events(Shopify({}), REFUND)) == ({"ann": 41}, 41)
+
+
+@pytest.mark.parametrize("former", ["ann", None])
+def test_debezium_moves_an_order_that_only_a_file_gave(events, former):
+    loaded = {"timestamp": NOON, "customer_id": former, "order_id": 1, "amount": 12.5}
+    made = events(Debezium({}, None), envelope("u", ROW, ROW | {"customer_id": former}))
+    assert books_of([loaded, *made]) == ({"7": 12.5}, 12.5)
+
+
+def test_customers_may_share_an_order_number_where_no_platform_says_otherwise(events):
+    ann, bo = ({"ts": NOON, "customer_id": name, "order_id": 1, "total": 10} for name in ("ann", "bo"))
+    assert books_of(events(Mapped({}, None), ann, bo, ann | {"total": -3})) == ({"ann": 7, "bo": 10}, 17)
+    rows = [envelope("c", row | {"id": key, "order_id": 2}) for key, row in enumerate([ann, bo])]
+    assert books_of(events(Debezium({}, None), *rows)) == ({"ann": 10, "bo": 10}, 20)
+
+
+def test_an_order_and_refund_that_the_first_release_stored_can_move(events, store):
+    stored = {"order": [20_000, "ann", 2**60, NOON, "45.00", None], "after": [20_000, "ann", {"3": NOON}, None]}
+    for prefix, entry in stored.items():
+        store.put(order_book._table(key := f"{prefix}:{2**60}"), key, json.dumps(entry).encode())
+    sale = {"timestamp": NOON, "customer_id": "ann", "order_id": 2**60, "amount": 45}
+    made = [sale, sale | {"refund_id": 3, "amount": -4}, *events(Shopify({}), shopify_order("bo", 1))]
+    assert books_of(made) == ({"ann": -4, "bo": 45}, 41)  # the refund's amount was not stored
+    assert books_of(made + events(Shopify({}), shopify_order("bo", 1, refunds=[REFUND]))) == ({"bo": 41}, 41)
+
+
+def test_a_type_rejects_an_order_only_where_it_is_the_type_of_orders(events):
+    def typed(*words):
+        return [{"ts": NOON, "customer_id": "ann", "total": 5, "type": word} for word in words]
+
+    made = events(Mapped({}, None), *typed("Return", "order.created", "order.created"))
+    assert [event["amount"] for event in made] == [-5, 5, 5]
+    for paths, words in ({}, ["sale", "gift"]), ({"type": "type"}, ["gift"]):
+        with pytest.raises(UntranslatableError, match="neither purchase nor refund"):
+            events(Mapped(paths, None), *typed(*words))
 
 
 def test_a_refund_id_of_null_makes_no_refund(events):
@@ -195,14 +283,14 @@ def test_debezium_rows_are_versions_of_one_order(events):
         envelope("d", before={"id": 1}),
     )
     assert [(customer, amount) for customer, _, _, amount in brief(made)] == [
-        (7, 12.5),
-        (7, 10),
-        (8, 12.5),
-        (7, 0),
+        ("7", 12.5),
+        ("7", 10),
+        ("7", 0),
+        ("8", 12.5),
         ("8", 0),
     ]
     assert {(event["order_id"], event["timestamp"]) for event in made} == {(1, NOON_MS)}
-    assert [event["updated_at"] - NOON_MS for event in made] == [0, 1, 2, 2, 3]
+    assert books_of(made) == ({}, 0)
 
 
 def test_debezium_types_come_from_the_schema(events):
@@ -240,8 +328,8 @@ def test_an_order_id_that_means_none_is_replaced_so_that_no_order_is_lost_or_rep
 
 def test_readings_and_records_by_their_usual_names():
     (reading,) = Mapped({}, None).translate({"ts": NOON, "detector": 4, "speed_mph": 50}, "", 0)
-    assert (reading.kind, reading.fields) == ("traffic", {"timestamp": NOON, "sensor_id": 4, "speed": 80.4672})
-    (record,) = Mapped({"age": "person.age"}, "records").translate({"person": {"age": 4}}, "t[0]@0", 0)
+    assert reading == (TRAFFIC, {"timestamp": NOON, "sensor_id": 4, "speed": 80.4672})
+    (record,) = Mapped({"age": "person.age"}, RECORDS).translate({"person": {"age": 4}}, "t[0]@0", 0)
     assert (record.fields["id"], record.fields["age"]) == ("t[0]@0", 4)
 
 

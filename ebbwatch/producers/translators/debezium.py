@@ -1,19 +1,28 @@
 """Debezium's change events, in which a row of a table is an order, a reading or a record."""
 
 import base64
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from functools import lru_cache
 from typing import Any, TypedDict
 
 import msgspec
 
-from ebbwatch.events.stream import UNREADABLE, explain
+from ebbwatch.events.ids import clean_id
+from ebbwatch.events.stream import UNREADABLE, Stream, explain
 from ebbwatch.events.times import DAY, EPOCH
-from ebbwatch.producers.translators.base import OrderChange, Translator, UntranslatableError, at, first, objects
+from ebbwatch.producers.translators.base import (
+    Change,
+    OrderChange,
+    Translator,
+    UntranslatableError,
+    at,
+    first,
+    first_id,
+    objects,
+)
 from ebbwatch.producers.translators.mapped import Mapped, is_refund
-
-REMEMBERED_ORDERS = 50_000  # at least
+from ebbwatch.streams.orders.spec import ORDERS
 
 # Times with no zone, by the last part of their type's name, and how many milliseconds their unit is.
 _WALL_TIMES = {"Date": DAY, "Timestamp": 1, "MicroTimestamp": 1e-3, "NanoTimestamp": 1e-6}
@@ -42,12 +51,13 @@ class _Envelope(TypedDict, total=False):
 class Debezium(Translator):
     _decode = msgspec.json.Decoder(_Envelope | _NoObject).decode
 
-    def __init__(self, paths: Mapping[str, str], stream: str | None) -> None:
+    def __init__(self, paths: Mapping[str, str], stream: Stream[Any] | None) -> None:
         self._mapped = Mapped({field: path.removeprefix("after.") for field, path in paths.items()}, stream)
-        self._versions: dict[str, tuple[int, int]] = {}  # by order: its last time, and its earlier changes then
-        self._older_versions: dict[str, tuple[int, int]] = {}
 
-    def translate(self, body: dict[str, Any], origin: str, arrived_ms: int) -> list[OrderChange]:
+    def review(self, changes: Sequence[Change]) -> None:
+        self._mapped.review(changes)
+
+    def translate(self, body: dict[str, Any], origin: str, arrived_ms: int) -> list[Change]:
         envelope = body["payload"] if "payload" in body and "op" not in body else body
         if not isinstance(envelope, dict) or (operation := envelope.get("op")) not in ("c", "u", "r", "d"):
             if envelope is None or (isinstance(envelope, dict) and {"op", "ts_ms", "ddl", "status"} & envelope.keys()):
@@ -58,7 +68,7 @@ class Debezium(Translator):
         if not isinstance(changed_ms := changed_ms or first(changed_ms, envelope.get("ts_ms"), arrived_ms), int):
             raise UntranslatableError("The envelope's ts_ms is not a number.")
         row = _plain_row(envelope.get("before" if operation == "d" else "after"), types)
-        key = row.get("id") or first(row.get("id"), row.get("ID"))  # it identifies whatever has no other id
+        key = first_id(row.get("id"), row.get("ID"))  # it identifies whatever has no other id
         try:
             if operation == "d":
                 changes = self._deletion(row, key, arrived_ms)
@@ -67,44 +77,37 @@ class Debezium(Translator):
         except UntranslatableError as error:
             advice = " For a DECIMAL column, turn schemas on or set decimal.handling.mode=string."
             raise UntranslatableError(f"{error}{advice if 'not a number' in str(error) else ''}") from None
-        if not changes or (kind := changes[0].kind) == "records":
-            return changes
-        if operation == "u" and kind == "purchase" and envelope.get("before"):
-            changes += self._former_owner(_plain_row(envelope["before"], types), changes[0])
-        version = None if kind == "traffic" else self._version(str(changes[0].fields.get("order_id")), changed_ms)
+        latest, before = next(iter(changes), None), operation == "u" and envelope.get("before")
+        if before and isinstance(latest, OrderChange) and latest.kind == "purchase":
+            changes = [*self._former_owner(_plain_row(before, types), latest), *changes]
         for change in changes:
+            if isinstance(change, OrderChange):
+                change.fields["updated_at"], change.scope = changed_ms, f"row {clean_id(key)}"
+            elif change.stream.is_timed_by_log:
+                continue
             if isinstance(time := change.fields.get("timestamp"), int):
                 change.fields["timestamp"] = _in_milliseconds(time)
-            if version is not None:
-                change.fields["updated_at"] = version
         return changes
 
-    def _deletion(self, row: dict[str, Any], key: Any, arrived_ms: int) -> list[OrderChange]:
+    def _deletion(self, row: dict[str, Any], key: Any, arrived_ms: int) -> list[Change]:
         """The row may hold nothing but its key."""
         stream, fields = self._mapped.fields(row)
-        if stream != "orders":
+        if stream is not ORDERS:
             return []
-        order_id = first(fields.get("order_id"), key)
+        order_id = first_id(fields.get("order_id"), key)
         if is_refund(fields):
-            refund = {"order_id": order_id, "refund_id": first(fields.get("refund_id"), key), "amount": 0}
+            refund = {"order_id": order_id, "refund_id": first_id(fields.get("refund_id"), key), "amount": 0}
             return [OrderChange("refund", refund | {"timestamp": arrived_ms})]
         return [OrderChange("cancellation", {"order_id": order_id})]
 
     def _former_owner(self, before: dict[str, Any], purchase: OrderChange) -> list[OrderChange]:
-        """An order that moves to another customer leaves the first."""
-        owner = self._mapped.fields(before)[1].get("customer_id")
-        if owner is None or owner == purchase.fields.get("customer_id"):
+        """The order book may never have seen the order, as when it was loaded from a file."""
+        former = self._mapped.fields(before)[1]
+        owner = clean_id(former.get("customer_id"))
+        is_only_key = not owner and former.get("amount") is None  # so it does not say that the order was a guest's
+        if is_only_key or owner == clean_id(purchase.fields.get("customer_id")):
             return []
-        return [OrderChange("withdrawal", purchase.fields | {"customer_id": owner, "amount": 0})]
-
-    def _version(self, order: str, changed_ms: int) -> int:
-        """One transaction's changes share a time, yet the last must win."""
-        if len(self._versions) >= REMEMBERED_ORDERS:
-            self._versions, self._older_versions = {}, self._versions
-        last_ms, earlier = self._versions.get(order) or self._older_versions.get(order) or (0, 0)
-        step = earlier + 1 if last_ms == changed_ms else 0
-        self._versions[order] = changed_ms, step
-        return changed_ms + step
+        return [OrderChange("withdrawal", purchase.fields | {"customer_id": owner or None, "amount": 0})]
 
 
 @lru_cache(maxsize=16)

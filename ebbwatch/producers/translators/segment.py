@@ -1,17 +1,15 @@
 """Segment's e-commerce events."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 from ebbwatch.producers.translators.base import (
     OrderChange,
-    Translator,
+    ShopTranslator,
     UntranslatableError,
-    as_id,
     at_paths,
     first,
+    first_id,
     number,
     objects,
 )
@@ -32,10 +30,7 @@ def _kind(event: str) -> Any:
     return _KINDS.get(event.lower().replace("_", " ").strip())
 
 
-@dataclass(frozen=True)
-class Segment(Translator):
-    paths: Mapping[str, str]
-
+class Segment(ShopTranslator):
     def translate(self, body: dict[str, Any], origin: str, arrived_ms: int) -> list[OrderChange]:
         if "batch" in body:
             calls = enumerate(objects(body["batch"]))
@@ -49,12 +44,12 @@ class Segment(Translator):
         if not isinstance(event, str) or not (kind := _kind(event)):
             return []
         given = properties if isinstance(properties := get("properties"), dict) else {}
-        delivery = get("messageId") or origin
+        delivery = first_id(get("messageId"), origin)
         fields = {
             "timestamp": get("timestamp") or get("originalTimestamp") or get("receivedAt") or arrived_ms,
-            "customer_id": get("userId") or first(get("userId"), get("anonymousId")),
-            "order_id": given.get("order_id") or first(given.get("order_id"), given.get("orderId")),
-            "amount": given.get("total") or first(given.get("total"), given.get("revenue"), given.get("value")),
+            "customer_id": first_id(get("userId"), get("anonymousId")),
+            "order_id": first_id(given.get("order_id"), given.get("orderId")),
+            "amount": first(given.get("total"), given.get("revenue"), given.get("value")),
             "currency": given.get("currency"),
         }
         if self.paths:
@@ -65,11 +60,10 @@ class Segment(Translator):
                 for product in products
             )
         if kind == "purchase":
-            if as_id(fields["order_id"]) is None:
-                fields["order_id"] = delivery
+            fields["order_id"] = first_id(fields["order_id"], delivery)
         elif kind == "refund":
             whole = WHOLE_REFUND if fields["amount"] is None else None  # an order is refunded in full only once
-            fields["refund_id"] = first(fields.get("refund_id"), given.get("refund_id"), whole, delivery)
+            fields["refund_id"] = first_id(fields.get("refund_id"), given.get("refund_id"), whole, delivery)
         else:
             fields["updated_at"] = fields["timestamp"]
-        return [OrderChange(kind, fields)]
+        return [OrderChange(kind, fields, scope="segment")]

@@ -1,16 +1,14 @@
 """The bodies of Shopify's orders/* and refunds/create webhooks."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from ebbwatch.producers.translators.base import (
     OrderChange,
-    Translator,
+    ShopTranslator,
     UntranslatableError,
-    as_id,
     at_paths,
     first,
+    first_id,
     number,
     objects,
 )
@@ -20,14 +18,15 @@ _NEVER_PAID = ("voided", "expired")
 _PAID_OUT = ("success", "pending", None)  # no webhook follows when a pending refund succeeds
 
 
-@dataclass(frozen=True)
-class Shopify(Translator):
-    paths: Mapping[str, str]  # within an order
+class Shopify(ShopTranslator):
+    """Its paths lead from an order."""
 
     def translate(self, body: dict[str, Any], origin: str, arrived_ms: int) -> list[OrderChange]:
         changes = self._changes(body, origin, arrived_ms)
-        if self.paths and self.paths.get("order_id") == "name" and changes and changes[-1].kind != "purchase":
+        if self.paths.get("order_id") == "name" and changes and changes[-1].kind != "purchase":
             changes.append(_in_place_of_export(changes[-1]))
+        for change in changes:
+            change.scope = "shopify"
         return changes
 
     def _changes(self, body: dict[str, Any], origin: str, arrived_ms: int) -> list[OrderChange]:
@@ -45,7 +44,7 @@ class Shopify(Translator):
 
     def _order(self, order: dict[str, Any], origin: str, arrived_ms: int) -> list[OrderChange]:
         get = order.get
-        order_id, customer = first(as_id(get("id")), origin), get("customer")
+        order_id, customer = first_id(get("id"), origin), get("customer")
         fields = {
             "timestamp": get("processed_at") or get("created_at"),
             "customer_id": customer.get("id") if isinstance(customer, dict) else None,
@@ -92,7 +91,7 @@ def _refund(refund: dict[str, Any], order_id: Any, origin: str, arrived_ms: int)
     fields = {
         "timestamp": first(refund.get("processed_at"), refund.get("created_at"), arrived_ms),
         "order_id": order_id,
-        "refund_id": first(refund.get("id"), origin),
+        "refund_id": first_id(refund.get("id"), origin),
         "amount": amount,
         "currency": payments[0].get("currency"),
     }
