@@ -6,21 +6,21 @@ import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import polars as pl
 import pytest
 
 from ebbwatch.consumers.rejects import read_rejects
-from ebbwatch.engine.stored import read_partitions
 from ebbwatch.errors import UnavailableError
 from ebbwatch.log.kafka import KafkaPublisher
-from ebbwatch.producers.bridge.loop import Bridge
+from ebbwatch.producers.bridge.loop import Bridge, Outlets
 from ebbwatch.producers.client import Client
 from ebbwatch.producers.translators.base import OrderChange
 from ebbwatch.producers.translators.order_book import WAITING, OrderBook, forget_customer
 from ebbwatch.state import open_store
-from ebbwatch.streams.orders.processor import OrdersProcessor
 from ebbwatch.streams.orders.queries import export
+from tests.producers.support import daily_revenue
 
 NOON = "2024-03-18T12:00:00Z"
 ORDER = {"id": 1, "customer": {"id": 7}, "total_price": "45.00", "currency": "USD", "created_at": NOON}
@@ -69,18 +69,22 @@ def test_a_failed_delivery_loses_nothing(live_settings, monkeypatch, messages_in
     assert sent == {(b"ann", f"{topic}[0]@0")}
 
 
-def test_a_move_whose_delivery_failed_is_made_after_a_restart(live_settings, monkeypatch, drain):
+def test_a_move_whose_delivery_failed_is_made_after_a_restart(live_settings, drain):
     def bridge(messages):
         with Bridge(live_settings, "shopify", fill(live_settings, "shop", messages, partitions=1)) as running:
             running.run(drain=True)
 
-    def fail(_):
-        raise UnavailableError("The broker is away.")
+    def lose(outlets, flush=Outlets.flush):
+        if lost.called:
+            raise UnavailableError("The broker is away.")
+        flush(outlets)
 
     bridge([ORDER, REFUND])
-    with monkeypatch.context() as patch, pytest.raises(UnavailableError):  # noqa: PT012
-        patch.setattr("ebbwatch.producers.bridge.loop.publish", lambda *_: None)
-        patch.setattr("ebbwatch.producers.bridge.loop.Outlets.flush", lambda outlets: outlets._open and fail(outlets))
+    with (
+        mock.patch.object(KafkaPublisher, "send") as lost,
+        mock.patch.object(Outlets, "flush", lose),
+        pytest.raises(UnavailableError),
+    ):
         bridge([ORDER | {"customer": {"id": 8}, "updated_at": NOON}])
     bridge([])
     drain(live_settings, "orders")
@@ -115,13 +119,6 @@ def test_a_guests_order_counts_once_though_its_first_copy_was_refused_or_its_tim
         bridge.run(drain=True)
     drain(live_settings, "orders")
     assert (bridge.counts["rejected"], daily_revenue(live_settings)) == (2, 6_000 * 500)
-
-
-def daily_revenue(settings):
-    with open_store(settings) as store:
-        return sum(
-            each.processor.books.daily_revenue()["revenue"].sum() for each in read_partitions(store, OrdersProcessor)
-        )
 
 
 KILLED_IN_THIRD_BATCH = """

@@ -224,7 +224,8 @@ class Outlets:
 
     def __init__(self, settings: Settings, sensors: SensorMap | None) -> None:
         self._settings, self._given_sensors = settings, sensors
-        self._open: dict[str, tuple[KafkaPublisher, FollowedMap]] = {}
+        self._publishers: dict[str, KafkaPublisher] = {}
+        self._maps: dict[str, FollowedMap] = {}
         self._queued: dict[Stream[Any], tuple[list[bytes], list[SourceMessage]]] = defaultdict(lambda: ([], []))
         self._rejects_to_show = SHOWN_REJECTS
         self.rejects: dict[str, Reject] = {}  # not yet published, by origin
@@ -251,7 +252,7 @@ class Outlets:
             for position, reason in (decoded.rejected | dict.fromkeys(decoded.controls, "It is no event.")).items():
                 self.reject(sources[position], reason, msgspec.json.decode(values[position]))
             if len(decoded.events):
-                publisher, sensors = self._outlet(stream.name)
+                publisher, sensors = self._publisher(stream.name), self._sensors(stream.name)
                 order = np.argsort(decoded.events.time, kind="stable")
                 in_order = [values[at] for at in decoded.positions[order].tolist()]
                 publish(publisher, stream.name, sensors, decoded.events.key[order], in_order)
@@ -262,20 +263,23 @@ class Outlets:
             for reject in rejects[: self._rejects_to_show]:
                 log.warning("Rejected %s: %s", reject.origin, reject.reason)
                 self._rejects_to_show -= 1
-            self._outlet("rejects")[0].send([BY_KEY] * len(rejects), self.rejects, list(map(_encode, rejects)))
+            self._publisher("rejects").send([BY_KEY] * len(rejects), self.rejects, list(map(_encode, rejects)))
         self.rejects = {}
 
     def flush(self) -> None:
-        for publisher, _ in self._open.values():
+        for publisher in self._publishers.values():
             publisher.flush()
 
     def close(self) -> None:
-        for publisher, _ in self._open.values():
+        for publisher in self._publishers.values():
             publisher.close()
 
-    def _outlet(self, name: str) -> tuple[KafkaPublisher, SensorMap]:
-        if name not in self._open:
-            sensors = FollowedMap(self._settings, name, self._given_sensors)
-            self._open[name] = KafkaPublisher(self._settings, name, offsets_wanted=False), sensors
-        publisher, sensors = self._open[name]
-        return publisher, sensors()
+    def _publisher(self, name: str) -> KafkaPublisher:
+        if name not in self._publishers:
+            self._publishers[name] = KafkaPublisher(self._settings, name, offsets_wanted=False)
+        return self._publishers[name]
+
+    def _sensors(self, stream: str) -> SensorMap:
+        if stream not in self._maps:
+            self._maps[stream] = FollowedMap(self._settings, stream, self._given_sensors)
+        return self._maps[stream]()
