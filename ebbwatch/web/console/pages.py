@@ -1,5 +1,6 @@
 """Rendering a page, and how values are worded on one."""
 
+import re
 from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -11,6 +12,7 @@ from fastapi.responses import HTMLResponse
 from jinja2.runtime import Context
 
 from ebbwatch.events.alerts import Alert
+from ebbwatch.events.stream import STREAMS
 from ebbwatch.reports.page import TEMPLATES
 from ebbwatch.streams.traffic.formatter import duration
 from ebbwatch.web.access import Right
@@ -28,6 +30,8 @@ KIND_NAMES = {
     "feed.late": "Late readings",
     "model.drift": "Model drift",
 }
+# Those of a stream that another package adds are named after their kind.
+KIND_NAMES |= {kind: re.sub("[._]", " ", kind).capitalize() for kind in STREAMS.alert_kinds if kind not in KIND_NAMES}
 _ENTITY_PAGES = {"traffic": "/traffic/sensor", "customer": "/customers/one"}
 
 
