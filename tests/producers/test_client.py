@@ -1,15 +1,32 @@
 import json
+import os
+import subprocess
+import sys
+from contextlib import closing
 from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+from kafka import KafkaProducer
+from kafka.errors import KafkaTimeoutError
+from kafka.future import Future
 
-from ebbwatch.errors import EbbwatchError
+import ebbwatch
+from ebbwatch.consumers.rejects import read_rejects
+from ebbwatch.engine.processor import Setup
+from ebbwatch.errors import EbbwatchError, UnavailableError
+from ebbwatch.events.sensors import Sensor, SensorMap
 from ebbwatch.events.texts import Texts
+from ebbwatch.log import open_log
 from ebbwatch.log.cluster import ensure_topic
 from ebbwatch.producers.client import Client, DeliveryError, InvalidEventError
+from ebbwatch.state import open_store
+from ebbwatch.state.queries import read_metadata, total_counts
+from tests import support
+from tests.producers.support import daily_revenue
 
 NOON = datetime(2024, 3, 18, 12, tzinfo=UTC)
 
@@ -50,7 +67,7 @@ def test_readings_are_keyed_by_road(live_settings, messages_in):
         (lambda client: client.send_order("a", 1, timestamp=0), "not between 1971 and 2199"),
         (lambda client: client.send_reading("a"), "no flow"),
         (lambda client: client.send_record("", {"age": 1}), "no id"),
-        (lambda client: client.send("orders", {"ebbwatch_control": "erase"}), "control record"),
+        (lambda client: client.send("traffic", {"ebbwatch_control": "erase"}), "control record"),
         (lambda client: client.send("order", {}), "no stream"),
     ],
 )
@@ -65,3 +82,57 @@ def test_a_refused_delivery_is_raised_with_its_events(live_settings):
     with pytest.raises(DeliveryError) as raised, Client(live_settings) as client:
         client.send_record(1, record)
     assert raised.value.events == [("records", record | {"id": 1})]
+
+
+SENDER = """
+import sys
+from ebbwatch import Client
+
+with Client() as client:
+    client.send_order("ann", 45)
+    client.send_reading("a", speed=88.5)
+print(*sorted({"numba", "polars", "confluent_kafka"} & sys.modules.keys()))
+"""
+
+
+def test_sending_to_kafka_imports_nothing_heavy(live_settings, environment_of, messages_in, drain):
+    """The client reads the consumers' sensor map from the store, so there is one."""
+    drain(live_settings, "traffic", Setup(given_sensors=SensorMap([Sensor("a", "M1", 0)])))
+    environment = os.environ | environment_of(live_settings) | {"PYTHONPATH": str(Path(ebbwatch.__file__).parents[1])}
+    imported = subprocess.check_output([sys.executable, "-c", SENDER], env=environment, text=True)
+    assert imported.split() == []
+    keys = [message.key() for stream in ("orders", "traffic") for message in messages_in(live_settings, stream)]
+    assert list(filter(None, keys)) == [b"ann", b"M1"]
+
+
+@pytest.mark.parametrize("customer", ["ann", None])
+def test_an_order_with_no_id_counts_once_when_its_unconfirmed_delivery_is_retried(live_settings, drain, customer):
+    def unconfirmed(*arguments, send=KafkaProducer.send):
+        send(*arguments).get()
+        return Future().failure(KafkaTimeoutError())
+
+    with Client(live_settings) as client:
+        with mock.patch.object(KafkaProducer, "send", unconfirmed), pytest.raises(DeliveryError) as raised:
+            client.send_order(customer, 45, timestamp=NOON)
+        client.send(*raised.value.events[0])
+        client.send_order(customer, 45, timestamp=NOON)  # another order, however alike
+    assert sum(drain(live_settings, "orders")[0].values()) == 3
+    assert daily_revenue(live_settings) == 9_000
+
+
+@pytest.mark.parametrize("customer", ["ann", None])
+def test_an_order_with_no_id_counts_once_when_its_replay_is_cut_short(settings, cli, customer):
+    def consume(*rates):
+        cli("consume", "orders", "--drain", "--metrics", "off", "--currency", "EUR", *rates, settings=settings)
+
+    support.send(settings, [customer or ""] * 2, [support.order(customer, currency="USD")] * 2)  # two orders
+    consume()
+    with open_store(settings) as store, closing(open_log(settings, store).dead_letters()) as kept:
+        crash = mock.patch.object(type(kept), "remove", side_effect=UnavailableError("It stops after the send."))
+    with crash:
+        assert cli("rejects", "replay", settings=settings, check=False).exit_code
+    cli("rejects", "replay", settings=settings)
+    consume("--rate", "USD=0.5")
+    assert (daily_revenue(settings), read_rejects(settings)) == (1_000, [])
+    with open_store(settings) as store:
+        assert sum(total_counts(read_metadata(store, "orders")).values()) == 6
