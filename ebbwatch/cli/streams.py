@@ -71,7 +71,7 @@ def produce(
     if as_json:
         print_json({"sent": done.sent, "rejected": done.rejected, "duplicate": done.duplicates})
     else:
-        place = settings.topic(stream) if settings.kafka else f"the {stream} inbox in {settings.state}"
+        place = settings.topic(stream) if settings.kafka else f"the {stream} log in {settings.state}"
         note(f"Sent {done.sent:,} {'simulated ' if simulate else ''}events to {place}.")
 
 

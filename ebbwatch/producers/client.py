@@ -113,7 +113,7 @@ class Client:
         self.send("records", {**fields, "id": record_id})
 
     def send(self, stream: str, event: Mapping[str, Any]) -> None:
-        """Send an event, in the documented format, to traffic, orders or records."""
+        """Send an event, in the documented format, to a stream such as traffic, orders or records."""
         if self._closed:
             raise EbbwatchError("This client is closed. Make a new one.")
         try:

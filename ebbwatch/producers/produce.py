@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Produced:
     sent: int
-    rejected: int = 0  # rows of the files that were set aside
+    rejected: int = 0  # rows of the files that were rejected
     duplicates: int = 0  # rows of the files that repeat another
     ends: dict[int, int] = field(default_factory=dict)  # the offset after each partition's last message
 
@@ -122,9 +122,9 @@ def _check(speed: float | None) -> None:
 
 def _check_only_simulated(settings: Settings, stream: str) -> None:
     if has_store(settings):
-        with suppress(UnavailableError), open_store(settings) as store:  # the consumers refuse it too, event by event
+        with suppress(UnavailableError), open_store(settings) as store:  # the consumers reject it too, event by event
             if any(metadata.has_events and not metadata.simulated for metadata in queries.read_metadata(store, stream)):
                 raise EbbwatchError(
-                    f"Above --speed 1 a simulation runs ahead of the clock, and {settings.topic(stream)} holds real "
+                    f"Above --speed 1 a simulation runs ahead of real time, and {settings.topic(stream)} holds real "
                     "events. Give it an EBBWATCH_NAMESPACE of its own."
                 )

@@ -29,7 +29,7 @@ from ebbwatch.streams.traffic.spec import Readings
 START = to_ms("2024-03-04")
 
 
-def inbox_of(settings, stream):
+def local_log_of(settings, stream):
     with open_store(settings) as store:
         runs = [run for number in range(settings.partitions) for run in LocalLog(store, stream).read(number, 0)]
     return [json.loads(message) for run in runs for message in run.messages]
@@ -72,7 +72,7 @@ def test_records_get_an_id(embedded_settings, cli, header, ids):
     Path("people.csv").write_text(f"{header},age\n007,41\n8,\n9,1,2\n")
     summary = cli("produce", "records", "people.csv", "--json", settings=embedded_settings).json()
     assert summary == {"sent": 2, "rejected": 1, "duplicate": 0}
-    records = [(event["id"], event["age"]) for event in inbox_of(embedded_settings, "records") if "id" in event]
+    records = [(event["id"], event["age"]) for event in local_log_of(embedded_settings, "records") if "id" in event]
     assert sorted(records, key=lambda record: record[0]) == list(zip(ids, [41, None], strict=True))
 
 
@@ -80,7 +80,7 @@ def test_a_records_id_keeps_its_zeros_and_is_not_one_that_many_share(embedded_se
     Path("people.csv").write_text("store_id,AccountNo\n" + "".join(f"1,00{n}\n" for n in range(6)))
     produce(embedded_settings, "records", "people.csv")
     produce(embedded_settings, "records", "people.csv", ReadOptions({"id": "AccountNo"}))
-    ids = {event["id"] for event in inbox_of(embedded_settings, "records") if "id" in event}
+    ids = {event["id"] for event in local_log_of(embedded_settings, "records") if "id" in event}
     assert ids == {f"00{n}" for n in range(6)} | {str(n + 1) for n in range(6)}
 
 
@@ -110,7 +110,7 @@ def test_a_simulated_feed_carries_on_and_repeats_itself_when_restarted(feed, mon
 @pytest.mark.parametrize("stream", ["orders", "records"])
 def test_simulate(embedded_settings, cli, stream):
     sent = cli("produce", stream, "--simulate", "--json", settings=embedded_settings).json()["sent"]
-    assert len(inbox_of(embedded_settings, stream)) == sent + embedded_settings.partitions > 1000
+    assert len(local_log_of(embedded_settings, stream)) == sent + embedded_settings.partitions > 1000
 
 
 @pytest.mark.parametrize(

@@ -47,17 +47,17 @@ async def _messages_in(request: Request, most: int) -> list[bytes]:
 
 
 _EITHER = {"anyOf": [schema_of(Receipt), schema_of(Problem)]}
-_REFUSED = {"description": "Nothing was accepted.", "content": {"application/json": {"schema": _EITHER}}}
+_REJECTED = {"description": "Nothing was accepted.", "content": {"application/json": {"schema": _EITHER}}}
 _ORDER = {"timestamp": "2026-03-18T09:30:00Z", "customer_id": "c17", "order_id": "o1", "amount": 42.5}
 
 
 @router.post(
     "/v1/events/{stream}",
-    responses=answers(Receipt) | {422: _REFUSED},
+    responses=answers(Receipt) | {422: _REJECTED},
     openapi_extra=_body_of(_ORDER, *(stream.schema for stream in STREAMS.values())),
 )
 async def send_events(stream: StreamName, request: Request, backend: Served) -> Response:
-    """Send one event, an array or JSON Lines. The answer comes once they are durable, and names those refused."""
+    """Send one event, an array or JSON Lines. The answer comes once they are durable, and names those rejected."""
     if stream not in STREAMS:
         raise HTTPException(422, f"Correct the request. The stream must be one of {', '.join(STREAMS)}.")
     sent = backend.intakes[stream].send(await _messages_in(request, MAX_EVENTS))

@@ -42,9 +42,9 @@ class Receipt(msgspec.Struct):
     rejected: list[Rejected]
 
 
-class _Parcel(NamedTuple):
+class _Request(NamedTuple):
     messages: list[bytes]
-    receipt: "Future[Receipt]"
+    answer: "Future[Receipt]"
 
 
 class Intake:
@@ -53,44 +53,44 @@ class Intake:
     def __init__(self, settings: Settings, streams: Streams, stream: str) -> None:
         self._settings, self._streams, self._stream = settings, streams, stream
         self._publisher: Publisher | None = None  # opened for the first event, so that an unused stream has no topic
-        self._parcels: SimpleQueue[_Parcel | None] = SimpleQueue()  # None ends the thread
+        self._requests: SimpleQueue[_Request | None] = SimpleQueue()  # None ends the thread
         threading.Thread(target=self._run, name="ebbwatch-intake", daemon=True).start()
 
     def send(self, messages: list[bytes]) -> "Future[Receipt]":
         """It never blocks. The result comes once every message is durable."""
-        self._parcels.put(parcel := _Parcel(messages, Future()))
-        return parcel.receipt
+        self._requests.put(request := _Request(messages, Future()))
+        return request.answer
 
     def close(self) -> None:
-        self._parcels.put(None)
+        self._requests.put(None)
 
     def _run(self) -> None:
-        taken: list[_Parcel | None] = []
+        taken: list[_Request | None] = []
         while None not in taken:
             taken.clear()  # or an idle thread would hold the last bodies
-            taken += [self._parcels.get(), *(self._parcels.get() for _ in range(self._parcels.qsize()))]
-            self._answer([each for each in taken if each and each.receipt.set_running_or_notify_cancel()])
+            taken += [self._requests.get(), *(self._requests.get() for _ in range(self._requests.qsize()))]
+            self._answer([each for each in taken if each and each.answer.set_running_or_notify_cancel()])
         if self._publisher:
             self._publisher.close()
 
-    def _answer(self, parcels: list[_Parcel]) -> None:
+    def _answer(self, requests: list[_Request]) -> None:
         try:
-            reasons = self._store([message for parcel in parcels for message in parcel.messages]) if parcels else {}
+            reasons = self._store([message for request in requests for message in request.messages]) if requests else {}
         except Exception as error:
             if not isinstance(error, EbbwatchError):
                 log.exception("Could not store %s events.", self._stream)
-            for parcel in parcels:
+            for request in requests:
                 is_final = isinstance(error, ConflictError)
-                parcel.receipt.set_exception(error if is_final else UnavailableError(f"{NOT_CONFIRMED} {error}"))
+                request.answer.set_exception(error if is_final else UnavailableError(f"{NOT_CONFIRMED} {error}"))
             return
         start = 0
-        for messages, receipt in parcels:
-            refused = [Rejected(at, reasons[start + at]) for at in range(len(messages)) if start + at in reasons]
-            receipt.set_result(Receipt(len(messages) - len(refused), refused))
+        for messages, answer in requests:
+            rejected = [Rejected(at, reasons[start + at]) for at in range(len(messages)) if start + at in reasons]
+            answer.set_result(Receipt(len(messages) - len(rejected), rejected))
             start += len(messages)
 
     def _store(self, messages: list[bytes]) -> dict[int, str]:
-        """Returns why some are refused, by position. Those go along, to be counted and kept."""
+        """Returns why some are rejected, by position. Those go along, to be counted and kept."""
         stream, setup = STREAMS[self._stream], self._streams.setup(self._stream)
         if stream.needs_model and not setup.model and not self._settings.kafka:
             raise ConflictError(NEEDS_MODEL)
@@ -103,9 +103,8 @@ class Intake:
             if not is_simulated(messages[position := int(decoded.positions[row])]):
                 reasons[position] = why_ahead(ahead_ms[row])
         malformed = [messages[position][: MAX_EVENT_BYTES + 1] for position in sorted(decoded.rejected)]
-        malformed += [
-            b"[%b]" % messages[position] for position in decoded.controls
-        ]  # in an array, no consumer obeys it
+        # Wrapped in an array, a control is kept as a reject and no consumer obeys it.
+        malformed += [b"[%b]" % messages[position] for position in decoded.controls]
 
         self._publisher = publisher = self._publisher or open_publisher(self._settings, stream.name)
         sound = [messages[position] for position in decoded.positions.tolist()]

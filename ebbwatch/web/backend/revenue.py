@@ -1,4 +1,4 @@
-"""The revenue forecast of a running shop, from the daily takings that its partitions keep."""
+"""The revenue forecast of a running shop, from the daily revenue that its partitions keep."""
 
 from datetime import date, timedelta
 from itertools import pairwise

@@ -37,7 +37,7 @@ class StreamStatus(msgspec.Struct):
     events_per_second: float
     lag: int
     last_event: datetime | None
-    clock: datetime | None
+    clock: datetime | None  # the watermark
     model: str | None
     open_alerts: dict[str, int]
     stale: list[str]
@@ -63,7 +63,7 @@ class StreamHealth:
 
     def of(self, stream: str) -> StreamStatus:
         all_metadata = queries.read_metadata(self._store, stream)
-        clock_ms, last_ms, _ = stream_time(all_metadata, STREAMS[stream].timing)
+        watermark_ms, last_ms, _ = stream_time(all_metadata, STREAMS[stream].timing)
         open_alerts = sum((Counter(metadata.open_alerts) for metadata in all_metadata), Counter[str]())
         samples = list(self._samples[stream])[-RATE_SAMPLES:]
         return StreamStatus(
@@ -72,7 +72,7 @@ class StreamHealth:
             round(_rate(samples[0], samples[-1]), 2) if len(samples) > 1 else 0.0,
             self._lag[stream],
             None if last_ms == NO_TIME else to_datetime(last_ms),
-            None if clock_ms == NO_TIME else to_datetime(clock_ms),
+            None if watermark_ms == NO_TIME else to_datetime(watermark_ms),
             next((metadata.model for metadata in all_metadata if metadata.model), None),
             dict(open_alerts),
             self._staleness(stream, last_ms, is_silent=bool(open_alerts["feed.silent"])),
