@@ -23,7 +23,7 @@ from ebbwatch.models.tables.scorer import score_records
 from ebbwatch.state.erased import note_erased
 from ebbwatch.web.backend import alerts as alert_search
 from ebbwatch.web.backend import rejects as shown_rejects
-from ebbwatch.web.backend.bodies import MAX_EVENTS
+from ebbwatch.web.backend.intake import MAX_EVENTS
 from tests.support import until
 from tests.web.support import running_site
 

@@ -11,9 +11,8 @@ from ebbwatch.errors import UnavailableError
 from ebbwatch.events.stream import STREAMS, UNREADABLE, explain
 from ebbwatch.models.tables.scorer import score_records
 from ebbwatch.web.api.common import Problem, Served, answers, as_json, schema_of
-from ebbwatch.web.backend.bodies import MAX_EVENTS, split_body
 from ebbwatch.web.backend.errors import ConflictError
-from ebbwatch.web.backend.intake import NEEDS_MODEL, NOT_CONFIRMED, Receipt
+from ebbwatch.web.backend.intake import MAX_EVENTS, NEEDS_MODEL, NOT_CONFIRMED, Receipt, split_body
 
 DURABLE_WITHIN_SECONDS = 15
 MAX_PREDICTIONS = 10_000

@@ -8,7 +8,7 @@ from fastapi.openapi.utils import get_openapi
 
 from ebbwatch.web.access import Right
 from ebbwatch.web.api.common import SCHEMAS, Problem, schema_of
-from ebbwatch.web.backend.bodies import MAX_EVENTS
+from ebbwatch.web.backend.intake import MAX_EVENTS
 from ebbwatch.web.guard import MAX_BODY_BYTES, right_for
 
 DESCRIPTION = (

@@ -18,8 +18,7 @@ from ebbwatch.web.backend.background import Background
 from ebbwatch.web.backend.customers import Customers
 from ebbwatch.web.backend.feed import Feed, following_topic, is_of_customer
 from ebbwatch.web.backend.intake import Intake
-from ebbwatch.web.backend.rejects import commonest_rejects
-from ebbwatch.web.backend.status import StreamHealth
+from ebbwatch.web.backend.status import StreamHealth, commonest_rejects
 from ebbwatch.web.backend.streams import Streams
 from ebbwatch.web.backend.workers import EmbeddedWorkers
 

@@ -1,27 +1,35 @@
-"""How each stream is doing, sampled from the store and the log: throughput, lag, and why its data may be stale."""
+"""How each stream is doing: throughput, lag, why its data may be stale, and why events are rejected."""
 
+import re
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from contextlib import suppress
 from datetime import datetime
 
 import msgspec
 
+from ebbwatch.consumers.rejects import latest_rejects
 from ebbwatch.engine.partition import OUTCOMES
 from ebbwatch.engine.timeline import stream_time
 from ebbwatch.errors import EbbwatchError
+from ebbwatch.events.alerts import Reject
 from ebbwatch.events.stream import STREAMS
 from ebbwatch.events.times import NO_TIME, SECOND, to_datetime
 from ebbwatch.log import open_log
+from ebbwatch.log.dead_letters import customers_in
 from ebbwatch.log.port import lags
 from ebbwatch.settings import Settings
 from ebbwatch.state import queries
+from ebbwatch.state.erased import erased_among
 from ebbwatch.state.metadata import Metadata
 from ebbwatch.state.registry import Registry
 from ebbwatch.state.store import Store
 from ebbwatch.streams.traffic.formatter import duration
 from ebbwatch.web.backend.workers import EmbeddedWorkers
+
+LATEST_REJECTS = 2_000
+SHOWN_REASONS = 6
 
 SAMPLE_SECONDS, PATIENCE_SECONDS = 2.0, 5.0
 KEPT_SAMPLES = 450  # a quarter of an hour
@@ -147,3 +155,15 @@ class StreamHealth:
 
 def _rate(first: tuple[float, int], last: tuple[float, int]) -> float:
     return max(last[1] - first[1], 0) / max(last[0] - first[0], SAMPLE_SECONDS)
+
+
+def commonest_rejects(settings: Settings, store: Store) -> list[tuple[int, Reject]]:
+    """How many there are for each reason, and the last of them. Reasons that differ only in a number are one."""
+    latest = [(reject, customers_in(reject)) for reject in latest_rejects(settings, LATEST_REJECTS)]
+    # An erased customer's rejects stay until a consumer has removed them.
+    erased = erased_among(store, {customer for _, named in latest for customer in named if customer})
+    alike: dict[tuple[str, str], list[Reject]] = defaultdict(list)
+    for reject, named in latest:
+        if not named & erased:
+            alike[reject.stream, re.sub(r"\d+", "", reject.reason)].append(reject)
+    return [(len(each), each[-1]) for each in sorted(alike.values(), key=len, reverse=True)[:SHOWN_REASONS]]

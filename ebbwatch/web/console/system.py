@@ -12,7 +12,7 @@ from ebbwatch.models.folder import Model
 from ebbwatch.offline.customers.metrics import metrics_table
 from ebbwatch.offline.traffic.summaries import training_lines
 from ebbwatch.web.api.common import Served
-from ebbwatch.web.backend.rejects import LATEST_REJECTS
+from ebbwatch.web.backend.status import LATEST_REJECTS
 from ebbwatch.web.console import charts
 from ebbwatch.web.console.pages import render
 
