@@ -70,8 +70,8 @@ def test_a_failed_delivery_loses_nothing(live_settings, monkeypatch, messages_in
 
 
 def test_a_move_whose_delivery_failed_is_made_after_a_restart(live_settings, drain):
-    def bridge(messages):
-        with Bridge(live_settings, "shopify", fill(live_settings, "shop", messages, partitions=1)) as running:
+    def bridge():
+        with Bridge(live_settings, "shopify", topic) as running:
             running.run(drain=True)
 
     def lose(outlets, flush=Outlets.flush):
@@ -79,14 +79,16 @@ def test_a_move_whose_delivery_failed_is_made_after_a_restart(live_settings, dra
             raise UnavailableError("The broker is away.")
         flush(outlets)
 
-    bridge([ORDER, REFUND])
+    topic = fill(live_settings, "shop", [ORDER, REFUND], partitions=1)
+    bridge()
+    fill(live_settings, "shop", [ORDER | {"customer": {"id": 8}, "updated_at": NOON}])
     with (
         mock.patch.object(KafkaPublisher, "send") as lost,
         mock.patch.object(Outlets, "flush", lose),
         pytest.raises(UnavailableError),
     ):
-        bridge([ORDER | {"customer": {"id": 8}, "updated_at": NOON}])
-    bridge([])
+        bridge()
+    bridge()
     drain(live_settings, "orders")
     with open_store(live_settings) as store:
         assert export(store).filter(pl.col("net_spend") != 0)[:, :3].rows() == [("8", 1, 40.5)]
