@@ -21,11 +21,11 @@ Columns = Annotated[
         "Which column holds a field, such as timestamp, or hour for a time of day.", "--column", metavar="FIELD=HEADER"
     ),
 ]
-Encoding = Annotated[str | None, _flag("For text that is not UTF-8, UTF-16 or Windows-1252.", metavar="NAME")]
+Encoding = Annotated[str | None, _flag("For text that is not UTF-8, such as cp1252 or utf-16.", metavar="NAME")]
 Sheet = Annotated[str | None, _flag("The sheet of a workbook.", metavar="NAME")]
 Dates = Annotated[Literal["day-first", "month-first", "year-first"] | None, _flag("How to read 01/02/2024.")]
 Decimal = Annotated[Literal["point", "comma"] | None, _flag("The decimal mark: how to read 1.234.")]
-Rejects = Annotated[Path | None, _flag("Keep every row that is set aside, with its reason.", metavar="F.jsonl")]
+Rejects = Annotated[Path | None, _flag("Keep rejected rows here, and go on however many there are.", metavar="F.jsonl")]
 SharedIds = Annotated[Literal["lines", "orders"] | None, _flag("What rows with the same order id are.")]
 Wide = Annotated[str | None, _flag("The file has a column of this measure for each sensor.", metavar="MEASURE")]
 SpeedUnit = Annotated[Literal["kmh", "mph"] | None, _flag("The unit of the file's speeds. kmh.")]

@@ -1,13 +1,15 @@
 """The one reader behind every command, and the writer of results.
 
 `sources` gives bytes, `formats` makes a sheet of them, `rows` turns a sheet's columns into fields, and a module for
-each kind of file says what those fields mean. `values` reads cells, and `scans` spares it work on long columns.
+each kind of file says what those fields mean.
+Each stream's spec then says which events are valid. `values` reads cells.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ebbwatch.events.files.loaded import Loaded, Reject
+from ebbwatch.events.alerts import Reject
+from ebbwatch.events.files.loaded import Loaded
 from ebbwatch.events.files.options import ReadOptions
 from ebbwatch.events.files.sources import Source
 from ebbwatch.events.files.tables import read_table

@@ -9,7 +9,7 @@ from ebbwatch.events.files.columns import checked_fields, expect
 from ebbwatch.events.files.formats import open_sheets
 from ebbwatch.events.files.loaded import Loaded
 from ebbwatch.events.files.options import ReadOptions
-from ebbwatch.events.files.rows import Rows, load
+from ebbwatch.events.files.rows import Rows, in_time_order, load
 from ebbwatch.events.files.sources import Source
 from ebbwatch.events.ids import plain
 from ebbwatch.events.stream import Stream, Time
@@ -39,4 +39,4 @@ def read_events(stream: Stream[Any], source: Source, options: ReadOptions) -> Lo
     files = (
         Rows(sheet, options, vocabulary, given) for sheet in open_sheets(source, options, expect(vocabulary, given))
     )
-    return load(files, convert, lambda frame: (frame.sort("timestamp", maintain_order=True), 0), options)
+    return load(files, convert, in_time_order, options.rejects)

@@ -1,6 +1,7 @@
-"""What a read gives: the rows that could be used, and those that were set aside."""
+"""What a read gives: the rows that could be used, and those that were rejected."""
 
 import logging
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,21 +9,12 @@ from pathlib import Path
 import msgspec
 import polars as pl
 
+from ebbwatch.events.alerts import Reject
+
 log = logging.getLogger(__name__)
 
 FILE, LINE = "ebbwatch:file", "ebbwatch:line"  # columns that carry each row's origin while it is being read
 SHOWN_REJECTS = 3
-
-
-@dataclass(frozen=True)
-class Reject:
-    origin: str  # the file and line
-    reason: str
-    row: str
-
-    @property
-    def line(self) -> int:
-        return int(self.origin.rpartition(" ")[2])
 
 
 @dataclass(frozen=True)
@@ -41,22 +33,39 @@ class Loaded:
         return f"{self._places[file]} {line}"
 
     def with_gaps(self, results: pl.DataFrame) -> pl.DataFrame:
-        """A result for each row of a table, with an empty row wherever the file had one that was set aside."""
+        """A result for each row of a table, with an empty row wherever the file had one that was rejected."""
         if not self.rejects or self._origins is None:
             return results
-        gaps = [(self._places.index(reject.origin.rpartition(" ")[0]), reject.line) for reject in self.rejects]
+        gaps = [(self._places.index(reject.origin.rpartition(" ")[0]), line_of(reject)) for reject in self.rejects]
         rows = [results.hstack(self._origins), pl.DataFrame(gaps, self._origins.schema, orient="row")]
         return pl.concat(rows, how="diagonal").sort(FILE, LINE).drop(FILE, LINE)
 
 
+def rejected_row(origin: str, reason: str, row: str) -> Reject:
+    return Reject("file", reason, origin, row)
+
+
+def line_of(reject: Reject) -> int:
+    return int(reject.origin.rpartition(" ")[2])
+
+
+def keep(rejects: Sequence[Reject], path: Path | None) -> Path:
+    """Write rejected rows to a path, or else to a new temporary file, which overwrites nothing and is private."""
+    rows = [{"origin": reject.origin, "reason": reject.reason, "row": reject.payload} for reject in rejects]
+    if not path:
+        with tempfile.NamedTemporaryFile(prefix="ebbwatch-rejects-", suffix=".jsonl", delete=False) as file:
+            path = Path(file.name)
+    Path(path).write_bytes(msgspec.json.Encoder().encode_lines(rows))
+    return path
+
+
 def report(rejects: Sequence[Reject], path: Path | None) -> None:
-    """Say how many rows were set aside and show the first few. Keep them all if there is a path."""
-    if path:
-        Path(path).write_bytes(msgspec.json.Encoder().encode_lines(rejects))
+    """Keep the rejected rows, say where, and show the first few."""
     if rejects:
-        kept = f"They are in {path}." if path else "--rejects F.jsonl keeps them all."
         shown = "".join(f"\n  {reject.origin}: {reject.reason}" for reject in rejects[:SHOWN_REJECTS])
-        log.warning("Set aside %s. %s%s", counted(len(rejects), "row"), kept, shown)
+        log.warning("Rejected %s, kept in %s%s", counted(len(rejects), "row"), keep(rejects, path), shown)
+    elif path:
+        keep([], path)  # or an earlier run's rows would pass for this one's
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,43 +1,44 @@
-"""Turning a sheet's columns into fields, and setting aside the rows in which that fails."""
+"""Turning a sheet's columns into fields, and rejecting the rows in which that fails."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TypeVar
+from itertools import chain
+from pathlib import Path
+from typing import NoReturn, TypeVar
 
 import msgspec
 import polars as pl
 
 from ebbwatch.errors import EbbwatchError
+from ebbwatch.events.alerts import Reject
 from ebbwatch.events.fields import FrameFields
-from ebbwatch.events.files.chunks import side_by_side
 from ebbwatch.events.files.columns import Columns
 from ebbwatch.events.files.formats.sheet import Sheet
-from ebbwatch.events.files.loaded import FILE, LINE, Loaded, Reject, report
+from ebbwatch.events.files.loaded import FILE, LINE, Loaded, keep, line_of, rejected_row, report
 from ebbwatch.events.files.names import UNITS, UTC_UNITS, name_and_unit
 from ebbwatch.events.files.options import ReadOptions
-from ebbwatch.events.files.values.cells import AmbiguousError, each_distinct, each_run, outside, unread
-from ebbwatch.events.files.values.clocks import parse_clock
-from ebbwatch.events.files.values.dates import are_many_iso, parse_dates
+from ebbwatch.events.files.values.cells import AmbiguousError, each_distinct, unread
+from ebbwatch.events.files.values.clocks import parse_clock, to_utc
+from ebbwatch.events.files.values.dates import parse_dates
 from ebbwatch.events.files.values.ids import ROUNDED, parse_ids
-from ebbwatch.events.files.values.numbers import SIGNS, all_finite, parse_numbers
-from ebbwatch.events.files.values.zones import to_utc
-from ebbwatch.events.ids import MAX_ID_BYTES, plain
-from ebbwatch.events.stream import E, Stream, Vocabulary
-from ebbwatch.events.times import DAY, EARLIEST, HOUR, LATEST, MINUTE
+from ebbwatch.events.files.values.numbers import SIGNS, parse_numbers
+from ebbwatch.events.ids import clean_id, plain
+from ebbwatch.events.stream import BAD_TIME, E, Stream, Vocabulary, is_implausible
+from ebbwatch.events.times import DAY, HOUR, MINUTE, NO_TIME
 
 log = logging.getLogger(__name__)
 
 TIME = pl.Datetime("ms", "UTC")
-FEW_ROWS = 10  # fewer bad rows than this never stop a file that has a good one
+MAX_UNREADABLE_SHARE = 0.1  # more than this is a misread file, and results from the rest would mislead
 
 
 class Rows:
     def __init__(self, sheet: Sheet, options: ReadOptions, vocabulary: Vocabulary, given: Mapping[str, str]) -> None:
         self.sheet, self.options = sheet, options
         if sheet.frame.is_empty():
-            if sheet.broken:
-                raise EbbwatchError(f"No row can be read. {sheet.broken[0].origin}: {sheet.broken[0].reason}")
+            if sheet.rejects:
+                self._stop(len(sheet.rejects), len(sheet.rejects), sheet.rejects[0])
             raise EbbwatchError(
                 f"There are no rows below the header of {sheet.name}, so check the export that made it."
             )
@@ -58,23 +59,22 @@ class Rows:
 
     def words(self, header: str) -> pl.Series:
         """Keywords, without case or punctuation."""
-        text = self.cells(header).cast(pl.String)
-        return each_distinct(text, lambda cells: pl.Series([plain(cell) or None for cell in cells], dtype=pl.String))
+
+        def spelled(cells: pl.Series) -> pl.Series:
+            return pl.Series([plain(clean_id(cell)) or None for cell in cells], dtype=pl.String)
+
+        return each_distinct(self.cells(header).cast(pl.String), spelled)
 
     def ids(self, header: str) -> pl.Series:
-        ids, sound = parse_ids(self.cells(header))
-        if not sound:
-            self.reject(ids.str.len_bytes() > MAX_ID_BYTES, f"is over {MAX_ID_BYTES} bytes.", header)
-            self.reject(ids.str.contains(ROUNDED), "was rounded by a spreadsheet. Export the ids as text.", header)
+        ids = parse_ids(self.cells(header))
+        self.reject(ids.str.contains(ROUNDED), "was rounded by a spreadsheet. Export the ids as text.", header)
         return ids
 
     def numbers(self, header: str, field: str, units: str = SIGNS, unit: str | None = None) -> pl.Series:
         """In the field's own unit. Null where the cell says that there is no value."""
         with self.settling(header):
             numbers = parse_numbers(self.cells(header), self.options.decimal, self.sheet.mark, units)
-        if not all_finite(numbers):
-            self.reject(numbers.is_infinite(), "is infinite.", header)
-            numbers = numbers.fill_nan(None)
+        numbers = numbers.fill_nan(None)
         self._reject_unread(header, numbers, "is not a number.")
         unit = unit or self.unit(header)
         if (scale := UNITS.get(field, {}).get(unit, 1)) != 1:
@@ -85,8 +85,7 @@ class Rows:
     def times(self, header: str, hour: str | None = None, sensors: pl.Series | None = None) -> pl.Series:
         """`hour` is a column that may hold the time of day, and `sensors` tell a repeated hour's passes apart."""
         with self.settling(header):
-            cells = self.cells(header)
-            wall, utc = self._parse_dates(cells) if are_many_iso(cells) else each_run(cells, self._parse_dates)
+            (wall, utc), self._dates = parse_dates(self.cells(header), self._dates)
         if hour and wall.count() and (wall % DAY == 0).all():
             self.columns.used["hour"] = hour
             clock = parse_clock(self.cells(hour))
@@ -98,9 +97,9 @@ class Rows:
                 wall += (minutes * MINUTE).cast(pl.Int64, strict=False)
         timezone = "UTC" if self.unit(header) in UTC_UNITS else self.options.timezone
         placed, clashes = to_utc(wall, timezone, sensors)
-        times = placed if not utc.count() else placed.fill_null(utc) if placed.count() else utc
+        times = placed.fill_null(utc)
         self._reject_unread(header, times, "is not a time. Write it like 2024-03-18 07:30.")
-        self.reject(outside(times, EARLIEST, LATEST - 1), "is not between 1971 and 2199.", header)
+        self.reject(pl.Series(is_implausible(times.fill_null(NO_TIME).to_numpy())), BAD_TIME)
         self.reject(
             clashes,
             f"never happened in {timezone}, and the next hour has its own reading. "
@@ -122,11 +121,14 @@ class Rows:
         if rows.any():
             self._faults.append((rows.fill_null(False), reason, header))
 
-    def validate(self, stream: Stream[E], frame: pl.DataFrame) -> E:
-        """Apply the stream's rules, as to any other way in. Rows that break them are set aside."""
+    def validate(self, stream: Stream[E], frame: pl.DataFrame, among: pl.Series | None = None) -> E:
+        """Apply the stream's rules, as to any other way in. Rows that break them are rejected.
+
+        `among` marks the rows that hold an event, if not all do.
+        """
         events, faults = stream.validated(FrameFields(frame))
-        for reason, applies in faults.items():
-            self.reject(pl.Series(applies), reason)
+        for reason, applies in reversed(faults.items()):  # a stream reports an event's last fault, and a file its first
+            self.reject(pl.Series(applies) if among is None else pl.Series(applies) & among, reason)
         return events
 
     def require(self, values: pl.Series, field: str) -> pl.Series:
@@ -147,50 +149,52 @@ class Rows:
             where = f"{self.sheet.place} {self.sheet.lines[row]}"
             raise EbbwatchError(f"{where}: {header} {doubt.cell!r} is ambiguous. {doubt.advice}") from None
 
-    def finish(self, frame: pl.DataFrame, gaps: pl.Series | None = None, gap_reason: str = "") -> pl.DataFrame:
-        """The sound rows. The others are set aside, as are gaps, which are no sign of a misreading."""
-        sheet, out = self.sheet, self._ignored
-        for rows, _, _ in self._faults:
-            out = out | rows
-        failed = int((out & ~self._ignored).sum()) + len(sheet.broken)
-        if gaps is not None:
-            self.reject(gaps, gap_reason)
-            out = out | gaps
-        total = len(frame) + len(sheet.broken)
-        if (failed >= FEW_ROWS and failed > total / 2) or (out.all() and (failed or not self._ignored.all())):
-            self._stop(max(failed, 1) if not out.all() else total, total)
-        sheet.broken += self._rejects()
-        sheet.broken.sort(key=lambda reject: reject.line)
-        frame = side_by_side([*frame, sheet.lines.alias(LINE)])
-        return frame.filter(~out) if out.any() else frame
+    def sound(self, excused: Collection[str] = ()) -> pl.Series:
+        """The rows that are not ignored and have no fault so far, but for the `excused` reasons."""
+        out = self._ignored
+        for rows, reason, _ in self._faults:
+            out = out if reason in excused else out | rows
+        return ~out
 
-    def _parse_dates(self, cells: pl.Series) -> pl.DataFrame:
-        times, self._dates = parse_dates(cells, self._dates)
-        return times
+    def finish(self, frame: pl.DataFrame, excused: Collection[str] = ()) -> pl.DataFrame:
+        """The sound rows. The others are rejected, and too many stop the read, unless for an `excused` reason."""
+        sheet, sound = self.sheet, self.sound()
+        unsplit = sheet.rejects
+        total = int((~self._ignored).sum()) + len(unsplit)
+        unreadable = total - int(self.sound(excused).sum())
+        by_fault = [unsplit, *self._rejects()]
+        sheet.rejects = sorted(chain.from_iterable(by_fault), key=line_of)
+        if total and not sound.any():
+            self._stop(total, total, max(by_fault, key=len)[0])
+        # One row is over a tenth of a short file, but shows no pattern.
+        if unreadable > max(1, MAX_UNREADABLE_SHARE * total) and not self.options.rejects:
+            causes = (rejects for rejects in by_fault if rejects and rejects[0].reason not in excused)
+            self._stop(unreadable, total, max(causes, key=len)[0])
+        return frame.with_columns(sheet.lines.alias(LINE)).filter(sound)
 
     def _reject_unread(self, header: str, values: pl.Series, reason: str) -> None:
         cells = self.cells(header)
         if values.null_count() > cells.null_count():
             self.reject(unread(cells, values), reason, header)
 
-    def _rejects(self, limit: int | None = None) -> Iterator[Reject]:
-        """Each faulty row once, with its first fault."""
+    def _rejects(self) -> Iterator[list[Reject]]:
+        """For each fault, the rows that have no earlier one."""
         seen = self._ignored
         for faulty, reason, header in self._faults:
-            rows, seen = (faulty & ~seen).arg_true()[:limit], seen | faulty
+            rows, seen = (faulty & ~seen).arg_true(), seen | faulty
+            rejects = []
             for line, row in zip(self.sheet.lines[rows], self.sheet.frame[rows].iter_rows(named=True), strict=True):
                 cell = f"{header} {str(row[header])[:60]!r} " if header else ""
                 text = msgspec.json.encode(row, enc_hook=str).decode()
-                yield Reject(f"{self.sheet.place} {line}", cell + reason, text)
+                rejects.append(rejected_row(f"{self.sheet.place} {line}", cell + reason, text))
+            yield rejects
 
-    def _stop(self, failed: int, total: int) -> None:
-        sheet = self.sheet
-        self._faults.sort(key=lambda fault: -int(fault[0].sum()))
-        commonest = next(self._rejects(limit=1), None) if len(sheet.broken) < failed / 2 else None
-        example = commonest or sheet.broken[0]
+    def _stop(self, unreadable: int, total: int, example: Reject) -> NoReturn:
+        going_on = " To go on without them, give --rejects F.jsonl." if unreadable < total else ""
         raise EbbwatchError(
-            f"{failed:,} of {total:,} rows cannot be read, as at {example.origin}: {example.reason} "
-            "Correct the file, or choose another column with --column FIELD=HEADER."
+            f"{unreadable:,} of {total:,} rows cannot be read, as at {example.origin}: {example.reason} "
+            f"Correct the file, or choose another column with --column FIELD=HEADER.{going_on} "
+            f"The rows are kept in {keep(self.sheet.rejects, self.options.rejects)}"
         )
 
     def describe(self) -> str:
@@ -200,6 +204,11 @@ class Rows:
         return "; ".join(filter(None, [", ".join(taken), *self.notes]))
 
 
+def in_time_order(frame: pl.DataFrame) -> tuple[pl.DataFrame, int]:
+    """A `combine` for `load` that leaves duplicates to the stream. Rows of one time keep their order in the files."""
+    return frame.sort("timestamp", maintain_order=True), 0
+
+
 R = TypeVar("R", bound=Rows)
 
 
@@ -207,7 +216,7 @@ def load(
     sheets: Iterable[R],
     convert: Callable[[R], pl.DataFrame],
     combine: Callable[[pl.DataFrame], tuple[pl.DataFrame, int]],
-    options: ReadOptions,
+    rejects_path: Path | None,
 ) -> Loaded:
     """Convert each file's rows, then combine them all into the final frame and a count of duplicates."""
     frames, places, rejects = [], [], []
@@ -216,12 +225,12 @@ def load(
         frame = convert(rows)
         frames.append(frame.with_columns(pl.lit(file, pl.UInt32).alias(FILE)))
         places.append(rows.sheet.place)
-        rejects += rows.sheet.broken
+        rejects += rows.sheet.rejects
         described.setdefault(rows.describe(), []).append(rows.sheet.name)
     for description, names in described.items():
         others = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
         log.info("Read %s%s: %s.", names[0], others, description)
-    report(rejects, options.rejects)
-    frame, duplicates = combine(pl.concat(frames, how="diagonal_relaxed") if len(frames) > 1 else frames[0])
+    report(rejects, rejects_path)
+    frame, duplicates = combine(pl.concat(frames, how="diagonal_relaxed"))
     origins = pl.DataFrame([frame.drop_in_place(FILE), frame.drop_in_place(LINE)])
     return Loaded(frame, rejects, duplicates, places, origins)

@@ -7,10 +7,8 @@ from collections.abc import Collection, Sequence
 import polars as pl
 
 from ebbwatch.events.controls import AS_WRITTEN
-from ebbwatch.events.files.chunks import side_by_side, streamed
-from ebbwatch.events.files.columns import match_header
+from ebbwatch.events.files.columns import Expected, match_header
 from ebbwatch.events.files.formats import open_sheets
-from ebbwatch.events.files.formats.header import Expected
 from ebbwatch.events.files.loaded import Loaded, counted
 from ebbwatch.events.files.options import DEFAULTS, ReadOptions
 from ebbwatch.events.files.rows import Rows, load
@@ -18,7 +16,7 @@ from ebbwatch.events.files.sources import Source
 from ebbwatch.events.files.values.cells import MISSING, as_text, each_distinct, is_missing, unread
 from ebbwatch.events.files.values.dates import parse_dates
 from ebbwatch.events.files.values.ids import parse_ids
-from ebbwatch.events.files.values.numbers import MARKS, all_finite, parse_numbers
+from ebbwatch.events.files.values.numbers import MARKS, parse_numbers
 from ebbwatch.events.ids import plain
 from ebbwatch.events.times import DAY
 
@@ -53,15 +51,14 @@ def read_table(
     def is_id(header: str) -> bool:
         return is_id_header(header) or plain(header) in id_headers
 
-    expected = Expected(named=named, is_number=lambda header: not is_id(header))
-    files = (Rows(sheet, options, {}, options.columns) for sheet in open_sheets(source, options, expected))
+    files = (Rows(sheet, options, {}, options.columns) for sheet in open_sheets(source, options, Expected(named=named)))
     names = dict.fromkeys(wanted)
 
     def convert(rows: Rows) -> pl.DataFrame:
         renamed = _renamed(rows, names)
         names.update(dict.fromkeys(renamed.values()))  # later files follow the first
-        frame = side_by_side(
-            _typed(rows, header, is_id(header), name in text).alias(name) for header, name in renamed.items()
+        frame = pl.DataFrame(
+            {name: _typed(rows, header, is_id(header), name in text) for header, name in renamed.items()}
         )
         numbers = sum(dtype.is_numeric() for dtype in frame.dtypes)
         rows.notes.append(f"{counted(frame.width, 'column')}, {numbers:,} of them numbers")
@@ -69,7 +66,7 @@ def read_table(
             frame = frame.with_columns(pl.DataFrame(written).to_struct(AS_WRITTEN))
         return rows.finish(frame)
 
-    return load(files, convert, lambda frame: (frame, 0), options)
+    return load(files, convert, lambda frame: (frame, 0), options.rejects)
 
 
 def is_id_header(header: str) -> bool:
@@ -123,20 +120,16 @@ def _as_written(rows: Rows, renamed: dict[str, str], frame: pl.DataFrame) -> dic
 def _ids(cells: pl.Series) -> pl.Series:
     """Numbers, unless that would lose something."""
     if (numbers := _integers(cells)) is None:
-        cells = parse_ids(cells)[0]
+        cells = parse_ids(cells)
         if (numbers := _integers(cells)) is None:
             return cells
-    starts_with_zero = streamed(cells.to_frame(), pl.first().str.starts_with("0")).to_series()
-    return cells if (numbers.filter(starts_with_zero) != 0).any() else numbers
+    return cells if (numbers.filter(cells.str.starts_with("0")) != 0).any() else numbers
 
 
 def _integers(cells: pl.Series) -> pl.Series | None:
-    """If every cell casts to one. The first cells spare most other columns a whole pass."""
-    for part in (cells.head(100), cells):
-        whole = streamed(part.to_frame(), pl.first().cast(pl.Int64, strict=False)).to_series()
-        if whole.count() < part.count():
-            return None
-    return whole
+    """If every cell casts to one."""
+    whole = cells.cast(pl.Int64, strict=False)
+    return whole if whole.count() == cells.count() else None
 
 
 def _iso_dates(rows: Rows, header: str, words: pl.Series) -> pl.Series:
@@ -173,7 +166,7 @@ def _numbers(rows: Rows, header: str, cells: pl.Series) -> pl.Series | None:
 
 
 def _finite(rows: Rows, header: str, numbers: pl.Series) -> pl.Series:
-    if all_finite(numbers):
+    if numbers.is_finite().all():
         return numbers
     _report(rows, header, numbers.is_infinite())
     return pl.select(pl.when(numbers.is_finite()).then(numbers)).to_series()
@@ -190,11 +183,8 @@ def _report(rows: Rows, header: str, strays: pl.Series) -> None:
 
 def _whole_if_possible(numbers: pl.Series) -> pl.Series:
     """So that a class is 1 whether a program wrote 1 or 1.0."""
-    if not numbers.count() or (numbers.head(100) % 1 != 0).any():
-        return numbers
-    cast = pl.first().cast(pl.Int64, strict=False)
-    whole, same = streamed(numbers.to_frame(), cast, (cast == pl.first()).alias("ebbwatch:same"))
-    return whole if whole.count() == numbers.count() and same.all() else numbers
+    whole = numbers.cast(pl.Int64, strict=False)
+    return whole if whole.count() == numbers.count() > 0 and (whole == numbers).all() else numbers
 
 
 def _tidy_text(cells: pl.Series) -> pl.Series:

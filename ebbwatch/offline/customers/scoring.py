@@ -11,13 +11,13 @@ from ebbwatch.engine.processor import Setup
 from ebbwatch.engine.replay import replay
 from ebbwatch.events.alerts import Alert
 from ebbwatch.events.files import ReadOptions, Source
-from ebbwatch.events.files.chunks import in_threads
 from ebbwatch.events.times import Moment, to_datetime
 from ebbwatch.models.customers.money import Money
 from ebbwatch.models.customers.scorer import Scorer
 from ebbwatch.models.folder import Model
 from ebbwatch.models.site import chosen
 from ebbwatch.offline.customers.history import History
+from ebbwatch.offline.threads import in_threads
 from ebbwatch.streams.orders.order_log import OrderLog
 from ebbwatch.streams.orders.processor import OrdersProcessor
 from ebbwatch.streams.orders.rows import customer_rows, ranked

@@ -30,13 +30,14 @@ def load(
 ) -> tuple[Loaded, Setup]:
     """`site` holds the time zone, holidays and budget; None leaves one to the model."""
     model = None if model is None else Model.given(model, "traffic")
+    options = options or ReadOptions()
     if sensors is not None and not isinstance(sensors, SensorMap):
-        sensors = read_sensors(sensors, ReadOptions(encoding=options.encoding if options else None))
+        sensors = read_sensors(sensors, ReadOptions(encoding=options.encoding, rejects=options.rejects))
     setup = Setup(model, chosen(**site), sensors)
     if not (setup.site.false_alerts_per_day is None or setup.site.false_alerts_per_day > 0):
         raise EbbwatchError("false_alerts_per_day must be above zero.")
 
-    loaded = read_readings(readings, replace(options or ReadOptions(), timezone=setup.site.timezone))
+    loaded = read_readings(readings, replace(options, timezone=setup.site.timezone))
     if loaded.frame.is_empty():
         raise EbbwatchError("There are no usable readings. Check the file, and name its columns with --column.")
     if len(setup.sensors):
@@ -56,7 +57,8 @@ def load_log(incidents: Source, setup: Setup, options: ReadOptions | None) -> pl
         raise EbbwatchError("Incidents are told from neighbouring sensors. Give --sensors with --incidents.")
     given = options or ReadOptions()
     frame = read_incidents(
-        incidents, ReadOptions(timezone=setup.site.timezone, encoding=given.encoding, dates=given.dates)
+        incidents,
+        ReadOptions(timezone=setup.site.timezone, encoding=given.encoding, dates=given.dates, rejects=given.rejects),
     )
     mapped = frame.filter(pl.col("sensor_id").is_in([sensor.sensor_id for sensor in setup.sensors.sensors]))
     if len(mapped) < len(frame):

@@ -1,30 +1,52 @@
-"""Files of orders: what each row says."""
+"""Files of orders: what each row says. The spec judges it, as it does an order from anywhere else."""
 
-import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
 import polars as pl
 
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.files.chunks import side_by_side
 from ebbwatch.events.files.columns import checked_fields, expect
 from ebbwatch.events.files.formats import open_sheets
 from ebbwatch.events.files.loaded import Loaded, counted
 from ebbwatch.events.files.names import name_and_unit
 from ebbwatch.events.files.options import DEFAULTS, ReadOptions
-from ebbwatch.events.files.repeats import occurrence
 from ebbwatch.events.files.rows import Rows, load
 from ebbwatch.events.files.sources import Source
-from ebbwatch.events.files.values.cells import outside
 from ebbwatch.events.files.values.numbers import CURRENCY
-from ebbwatch.models.customers.money import MAX_AMOUNT
-from ebbwatch.streams.orders.exports import SIGNS, Export, recognise
-from ebbwatch.streams.orders.order_lines import IS_LINE, IS_VOID, are_lines, one_row_an_order, with_ids, with_shared_ids
-from ebbwatch.streams.orders.spec import BAD_AMOUNT, CANCELLED, PURCHASES, REFUNDS, UNPAID, WHOLE_REFUND
-from ebbwatch.streams.orders.spec import COLUMN_NAMES as ORDER_NAMES
+from ebbwatch.events.stream import Vocabulary
+from ebbwatch.models.customers.money import MICROS
+from ebbwatch.streams.orders.exports import SIGNS, Export, check_holds_orders, recognise
+from ebbwatch.streams.orders.order_lines import (
+    FIELDS,
+    IS_LINE,
+    IS_REFUND,
+    IS_VOID,
+    are_lines,
+    as_orders,
+    occurrence,
+    present,
+    with_ids,
+)
+from ebbwatch.streams.orders.spec import CANCELLED, COLUMN_NAMES, ORDERS, PURCHASES, REFUNDS, UNPAID, WHOLE_REFUND
 
-log = logging.getLogger(__name__)
+# A log of all that visitors do names each row's event. Browsing is no order, and the others have names of their own.
+ORDER_NAMES: Vocabulary = {
+    **COLUMN_NAMES,
+    "type": (*COLUMN_NAMES["type"], "eventtype eventname event action behavior behaviortype"),
+}
+BROWSING = (
+    "view pageview pageviewed pv viewitem viewitemlist productviewed viewedproduct click selectitem search cart "
+    "addtocart addedtocart productadded removefromcart productremoved viewcart cartviewed wishlist addtowishlist fav "
+    "begincheckout checkoutstarted startedcheckout addshippinginfo addpaymentinfo sessionstart firstvisit scroll "
+    "login signup"
+)
+EVENT_TYPES = {
+    **dict.fromkeys(
+        ("buy", "purchased", "transaction", "ordercompleted", "placedorder", "checkoutcompleted"), "purchase"
+    ),
+    **dict.fromkeys(("orderrefunded", "refundedorder"), "refund"),
+}
 
 
 class _OrderRows(Rows):
@@ -34,20 +56,21 @@ class _OrderRows(Rows):
 def read_orders(source: Source, options: ReadOptions = DEFAULTS) -> Loaded:
     """Orders by time: `timestamp`, `customer_id`, a signed `amount`, `order_id`, and the optional fields in the files.
 
-    A row is a purchase or a refund, a later version of one, or one line of a guest's order.
+    A row is a purchase or a refund, or a version of one. A cancelled version has an amount of 0.
     """
     options = replace(options, columns=checked_fields(options.columns, list(ORDER_NAMES)))
-    return load(_open(source, options), _convert, one_row_an_order, options)
+    return load(_open(source, options), _convert, as_orders, options.rejects)
 
 
 def _open(source: Source, options: ReadOptions) -> Iterator[_OrderRows]:
-    expected = expect(ORDER_NAMES, options.columns, ("amount", "quantity", "unit_price"))
+    expected = expect(ORDER_NAMES, options.columns)
     for sheet in open_sheets(source, options, replace(expected, known={*expected.known, *SIGNS})):
         export = recognise(sheet)
         usual = export.columns(sheet).items() if export else ()
         given = {field: header for field, header in usual if header not in options.columns.values()}
         own = replace(options, timezone=export.timezone) if export and export.timezone else options
         rows = _OrderRows(sheet, own, ORDER_NAMES, {**given, **options.columns})
+        check_holds_orders(rows, export)
         rows.export = export
         rows.notes += [f"a {export.name} export"] if export else []
         yield rows
@@ -55,7 +78,7 @@ def _open(source: Source, options: ReadOptions) -> Iterator[_OrderRows]:
 
 def _convert(rows: _OrderRows) -> pl.DataFrame:
     columns = rows.columns
-    frame = side_by_side([rows.event_times().alias("timestamp"), _customers(rows).alias("customer_id")])
+    frame = pl.DataFrame({"timestamp": rows.event_times(), "customer_id": _customers(rows)})
     amounts, priced_lines = _amounts(rows)
     frame = frame.with_columns(amount=amounts)
     for field in ("order_id", "refund_id", "currency"):
@@ -63,15 +86,15 @@ def _convert(rows: _OrderRows) -> pl.DataFrame:
             frame = frame.with_columns(rows.ids(header).alias(field))
     if header := columns.find("updated_at"):
         frame = frame.with_columns(updated_at=rows.times(header))
-    frame = _with_types(rows, frame)
-    frame = _with_statuses(rows, frame)
+    frame = _with_statuses(rows, frame.with_columns(type=_types(rows)))
+    if rows.export and rows.export.in_major_units:
+        frame = rows.export.in_major_units(rows, frame)
 
     itemised = any(columns.candidates(field) for field in ("product", "quantity"))
-    if "order_id" in frame and amounts.has_nulls():  # an order's total may stand on its first line only
+    if "order_id" in frame and itemised:  # an order's total may stand on its first line only
         order = frame["order_id"]
-        rows.ignore(amounts.is_null() & order.is_in(order.filter(amounts.is_not_null()).implode()) & itemised)
-    rows.require(frame["amount"], "amount")
-    rows.reject(outside(amounts, -MAX_AMOUNT, MAX_AMOUNT), BAD_AMOUNT)
+        rows.ignore(amounts.is_null() & order.is_in(order.filter(amounts.is_not_null()).implode()))
+    frame = _validated(rows, frame)
     if product := next(iter(columns.candidates("product")), None):
         cells = rows.sheet.frame[product]
         frame = frame.with_columns(product=cells if cells.dtype == pl.String else cells.hash())
@@ -79,16 +102,24 @@ def _convert(rows: _OrderRows) -> pl.DataFrame:
     if rows.options.rows or priced_lines or rows.export or "order_id" not in frame:
         lines = rows.options.rows == "lines" if rows.options.rows else priced_lines
     else:
-        frame = frame if itemised else with_shared_ids(frame)
         lines = are_lines(rows, frame, itemised)
     if "order_id" in frame and (lines or itemised):
         if not lines:
-            rows.ignore(
-                frame["order_id"].is_not_null() & (occurrence(frame, frame.drop("product", strict=False).columns) > 0)
-            )
+            repeats_total = occurrence(frame, present(frame, *FIELDS, "status", "refunded")) > 0
+            rows.ignore(frame["order_id"].is_not_null() & repeats_total)
         rows.notes.append("lines summed by order" if lines else "each order's total taken once")
     frame = with_ids(rows.finish(frame).with_columns(pl.lit(lines).alias(IS_LINE)))
-    return _with_refunds(frame.with_columns(pl.col("^currency$").str.to_uppercase()))
+    return _with_cancellations(_with_refunds(frame.with_columns(pl.col("^currency$").str.to_uppercase())))
+
+
+def _validated(rows: Rows, frame: pl.DataFrame) -> pl.DataFrame:
+    """With each amount as the spec signs it."""
+    rows.require(frame["amount"], "amount")
+    amounts = rows.validate(ORDERS, frame).amount_micros / MICROS
+    if "refunded" in frame:
+        rows.validate(ORDERS, frame.with_columns(amount="refunded"), among=frame["refunded"].is_not_null())
+    is_refund = pl.col("type").is_in(REFUNDS).fill_null(False).alias(IS_REFUND)
+    return frame.with_columns(is_refund, amount=amounts).drop("type")
 
 
 def _customers(rows: _OrderRows) -> pl.Series:
@@ -96,9 +127,15 @@ def _customers(rows: _OrderRows) -> pl.Series:
         return pl.repeat(None, len(rows.sheet.frame), dtype=pl.String, eager=True)
     header = rows.columns.need("customer_id")
     ids = rows.ids(header)
-    if rows.export and "email" in header.lower():
+    if not rows.export:
+        return ids
+    if "email" in header.lower():
         return ids.str.to_lowercase()
-    return ids.replace(rows.export.guest_id, None) if rows.export and rows.export.guest_id else ids
+    ids = ids.replace(rows.export.guest_id, None) if rows.export.guest_id else ids
+    if "customer_id" not in rows.options.columns and (email := rows.export.email(rows.sheet)) and ids.has_nulls():
+        rows.notes.append(f"customers with no id known by {email!r}")
+        return ids.fill_null(rows.ids(email).str.to_lowercase())
+    return ids
 
 
 def _amounts(rows: Rows) -> tuple[pl.Series, bool]:
@@ -131,61 +168,67 @@ def _money(rows: Rows, header: str, field: str) -> pl.Series:
     return amounts
 
 
-def _with_types(rows: Rows, frame: pl.DataFrame) -> pl.DataFrame:
+def _types(rows: Rows) -> pl.Series:
+    """Each row's `type`, if a column holds them. Rows of browsing are left out."""
     header = next(iter(rows.columns.candidates("type")), None)
-    if not header:
-        return frame
-    kinds = rows.words(header)
-    known = kinds.is_in(PURCHASES + REFUNDS)
-    if known.sum() * 2 >= known.count() > 0 or "type" in rows.columns.given:  # else it is the type of something else
-        rows.reject(~known, "is neither purchase nor refund.", header)
-    elif not kinds.is_in(REFUNDS).any():
-        return frame
+    words = rows.words(header).replace(EVENT_TYPES) if header else pl.Series(dtype=pl.String)
+    browsing = words.is_in(BROWSING.split())
+    known = words.is_in(PURCHASES + REFUNDS) | browsing
+    if header and (known.sum() * 2 >= known.count() > 0 or "type" in rows.columns.given):
+        rows.ignore(browsing)
+        if browsing.any():
+            seen = ", ".join(words.filter(browsing).unique(maintain_order=True))
+            rows.notes.append(f"{counted(int(browsing.sum()), 'row')} left out as no order ({seen})")
+    elif header and words.is_in(REFUNDS).any():  # it is the type of something else, such as a payment method
+        words = words.set(~words.is_in(REFUNDS).fill_null(False), None)
+    else:
+        return pl.repeat(None, len(rows.sheet.frame), dtype=pl.String, eager=True)
     rows.columns.used["type"] = header
-    refund = kinds.is_in(REFUNDS).fill_null(False)
-    return frame.with_columns(amount=pl.when(refund).then(-pl.col("amount").abs()).otherwise("amount"), refund=refund)
+    return words
 
 
 def _with_statuses(rows: _OrderRows, frame: pl.DataFrame) -> pl.DataFrame:
     """Leave out what was never paid, mark what was cancelled, and add how much was `refunded`."""
-    columns = rows.columns
-    refunded = void = None
+    columns, void = rows.columns, pl.repeat(False, len(frame), eager=True)
+    is_refund = ((frame["amount"] < 0) | frame["type"].is_in(REFUNDS)).fill_null(False)
     if header := columns.find("refunded"):
-        refunded = rows.numbers(header, "amount", CURRENCY).abs()
+        frame = frame.with_columns(refunded=rows.numbers(header, "amount", CURRENCY).abs().replace(0, None))
         if header := columns.find("refunded_at"):
             frame = frame.with_columns(refunded_at=rows.times(header))
     if header := columns.find("cancelled_at"):
-        cancelled = rows.times(header)
-        void = cancelled.is_not_null()
-        frame = frame.with_columns(
-            updated_at=pl.max_horizontal(cancelled, frame.get_column("updated_at", default=None))
-        )
+        frame = frame.with_columns(cancelled_at=rows.times(header))
+        void = frame["cancelled_at"].is_not_null()
     if header := columns.find("status"):
         status = rows.words(header).str.strip_prefix("wc").fill_null("")
+        frame = frame.with_columns(status=status)
         unpaid = status.is_in((rows.export.unpaid if rows.export else UNPAID).split())
-        void = status.is_in(CANCELLED.split()) | (False if void is None else void)
+        void |= status.is_in(CANCELLED.split())
         rows.ignore(unpaid)
         if left_out := int((unpaid | void).sum()):
             rows.notes.append(f"{counted(left_out, 'row')} unpaid or cancelled, so no purchase")
-        if (status == "refunded").any() and not (frame["amount"] < 0).any():  # else refunds have their own rows
-            whole = pl.when(status == "refunded").then(frame["amount"])
-            refunded = pl.select(whole if refunded is None else pl.coalesce(refunded.replace(0, None), whole))[:, 0]
-    if refunded is not None:
-        frame = frame.with_columns(refunded=refunded)
-    if void is None or not void.any():
-        return frame
+        if (status == "refunded").any() and not is_refund.any():  # else refunds have their own rows
+            whole = pl.when(status == "refunded").then("amount")
+            frame = frame.with_columns(refunded=pl.coalesce("^refunded$", whole))
+    # At 0, a cancelled refund with no id of its own would be taken for a version of its order, and cancel that.
+    rows.ignore(void & is_refund & (frame["refund_id"].is_null() if "refund_id" in frame else True))
     return frame.with_columns(void.alias(IS_VOID), amount=pl.col("amount").fill_null(pl.when(void).then(0.0)))
 
 
 def _with_refunds(frame: pl.DataFrame) -> pl.DataFrame:
-    """A refund with no date of its own takes its order's. A cancelled order and its refund are worth nothing."""
-    if "refunded" in frame:
-        refunds = frame.filter(pl.col("refunded") > 0, pl.col("amount") > 0).with_columns(
-            amount=-pl.col("refunded"),
-            refund_id=pl.lit(WHOLE_REFUND),
-            timestamp=pl.coalesce("^refunded_at$", "timestamp"),
-        )
-        frame = pl.concat([frame, refunds], how="diagonal").drop("refunded", "refunded_at", strict=False)
-    if IS_VOID in frame:
-        frame = frame.with_columns(amount=pl.when(IS_VOID).then(0.0).otherwise("amount"))
-    return frame
+    """A row for each refunded amount. One with no date takes its order's time, by which `OrderLog` knows it."""
+    if "refunded" not in frame:
+        return frame
+    refunds = frame.filter(pl.col("refunded") > 0, pl.col("amount") > 0).with_columns(
+        amount=-pl.col("refunded"), refund_id=pl.lit(WHOLE_REFUND), timestamp=pl.coalesce("^refunded_at$", "timestamp")
+    )
+    return pl.concat([frame, refunds], how="diagonal")
+
+
+def _with_cancellations(frame: pl.DataFrame) -> pl.DataFrame:
+    """A cancelled order and its refund are worth nothing. It stood until `cancelled_at`, so that version stays."""
+    voided = frame.with_columns(amount=pl.when(IS_VOID).then(0.0).otherwise("amount"))
+    if "cancelled_at" not in frame:
+        return voided
+    placed = frame.filter(pl.col("cancelled_at") > pl.col("timestamp"), pl.col("amount") > 0)
+    voided = voided.with_columns(updated_at=pl.max_horizontal("^updated_at$", "cancelled_at"))
+    return pl.concat([placed.drop("updated_at", strict=False), voided], how="diagonal")

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import msgspec
@@ -16,6 +17,8 @@ from ebbwatch.events.times import DAY, Moment, to_datetime, to_ms
 from ebbwatch.events.timing import ORDER_TIMING
 from ebbwatch.models.customers.money import Money
 from ebbwatch.models.site import Site
+from ebbwatch.streams.orders.order_lines import may_repeat
+from ebbwatch.streams.orders.spec import WHOLE_REFUND
 
 log = logging.getLogger(__name__)
 
@@ -34,40 +37,73 @@ class OrderLog:
     def read(cls, source: Source, site: Site, options: ReadOptions | None = None) -> Self:
         loaded = read_orders(source, replace(options or ReadOptions(), timezone=site.timezone))
         if loaded.frame.is_empty():
-            raise EbbwatchError("There are no orders to read. Check the file, and the reasons for any rows set aside.")
+            raise EbbwatchError("There are no orders to read. Check the file's statuses and types.")
         times = loaded.frame["timestamp"].dt.epoch("ms").to_numpy()
         end_ms = closing_time(times, ORDER_TIMING)
         if strays := len(times) - int(times.searchsorted(end_ms + DAY)):
             log.warning(
                 "%s orders, from %s on, lie in the future or far beyond the rest, so their dates are taken to be "
                 "wrong. Scores are for %s and leave them out.",
-                *(f"{strays:,}", to_datetime(times[-strays]).date(), to_datetime(end_ms).date()),
+                f"{strays:,}",
+                to_datetime(times[-strays]).date(),
+                to_datetime(end_ms).date(),
             )
         return cls(loaded.frame, _with_currency(site, loaded.frame), end_ms, len(loaded.rejects), loaded.duplicates)
 
     def before(self, cutoff: Moment | int | None) -> Self:
-        """What was known before an instant. An order with no version from before it keeps its first."""
+        """What was known before an instant."""
         if cutoff is None:
             return self
         cutoff_ms = cutoff if isinstance(cutoff, int) else to_ms(cutoff, self.site.timezone)
-        instant = to_datetime(cutoff_ms)
-        frame = self.frame.filter(pl.col("timestamp") < instant)
-        if "updated_at" in frame:
-            known = pl.col("updated_at").fill_null(pl.col("timestamp"))
-            refund = pl.coalesce(pl.col("^refund_id$"), (pl.col("amount") < 0).cast(pl.String))
-            frame = frame.filter((known < instant) | (known == known.min().over("customer_id", "order_id", refund)))
+        frame = self.frame.filter(self.known_from < cutoff_ms)
         if frame.is_empty():
-            first = self.frame["timestamp"][0]
+            instant, first = to_datetime(cutoff_ms), self.frame["timestamp"][0]
             raise EbbwatchError(
                 f"No order is before {instant:%Y-%m-%d}. Give a date after the first, {first:%Y-%m-%d}."
             )
         return replace(self, frame=frame, end_ms=cutoff_ms)
 
+    @cached_property
+    def known_from(self) -> pl.Series:
+        """When each row could first have been known.
+
+        An order's first version is known from its own time, as nothing better is left of it. A later version, or a
+        refund with no date, is known from its `updated_at`, and with none only once the files end.
+        """
+        shared = may_repeat(self.frame, ["customer_id", "order_id"])
+        absent = {"refund_id": pl.String, "updated_at": pl.Datetime("ms", "UTC")}
+        rows = pl.concat([self.frame.filter(shared), pl.DataFrame(schema=absent)], how="diagonal")
+        time, updated = pl.col("timestamp").dt.epoch("ms"), pl.col("updated_at").dt.epoch("ms")
+        amount, refund_id = pl.col("amount"), pl.col("refund_id")
+        rows = rows.with_columns(
+            refund=pl.when(amount < 0, refund_id.is_null()).then(pl.when(updated.is_null()).then(amount).otherwise(0))
+        )
+        entry = ["customer_id", "order_id", "refund_id", "refund"]  # whose versions these are
+
+        restates = ~pl.struct(*entry, "timestamp", "updated_at").is_first_distinct()
+        has_orders_time = refund_id.is_null().any().over("customer_id", "order_id", "timestamp")
+        rows = rows.with_columns(undated=refund_id.eq_missing(WHOLE_REFUND) & has_orders_time)
+        rows = rows.with_columns(
+            written=updated.fill_null(pl.when(restates | pl.col("undated")).then(self.end_ms - 1).otherwise(time))
+        )
+        is_later = pl.col("undated") | (pl.col("written") > pl.col("written").min().over(entry))
+        known = rows.select(pl.max_horizontal(time, pl.when(is_later).then("written"))).to_series()
+        return self.frame.select(time).to_series().scatter(shared.arg_true(), known)
+
+    @cached_property
+    def revised(self) -> Self:
+        """All orders of those customers whose past the final books misstate, by a later version or undated refund."""
+        frame = self.frame
+        is_late = self.known_from > frame["timestamp"].dt.epoch("ms")
+        purchases = frame.filter(pl.col("amount") >= 0)
+        versions = purchases.filter(may_repeat(purchases, ["customer_id", "order_id"]))
+        customers = pl.concat([frame.filter(is_late), versions])["customer_id"]
+        return replace(self, frame=frame.filter(pl.col("customer_id").is_in(customers.implode())))
+
     def groups(self, size: int) -> list[Ints]:
-        """Row numbers in groups of about `size`, with all of a customer's orders in one. Guests go anywhere."""
+        """Row numbers in groups of about `size`. A customer's orders stay together, as do a guest order's versions."""
         count = -(-len(self.frame) // size)
-        customer = pl.col("customer_id")
-        group = pl.when(customer != "").then((customer.hash() % count).cast(pl.Int16)).otherwise(-1)
+        group = (pl.coalesce("customer_id", "order_id", "^refund_id$").hash() % count).cast(pl.Int16)
         return [rows for _, rows in by_partition(self.frame.select(group).to_series().to_numpy(), count)]
 
 

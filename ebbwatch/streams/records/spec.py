@@ -82,7 +82,7 @@ class RecordsStream(Stream[Records]):
         header = "id" if "id" in frame else next(filter(names_rows, frame), pl.Series()).name
         if header != "id":
             log.info("Each record's id is its %s. --column id=HEADER names another.", repr(header) if header else "row")
-        ids = parse_ids(frame[header])[0] if header else pl.int_range(1, len(frame) + 1, eager=True).cast(pl.String)
+        ids = parse_ids(frame[header]) if header else pl.int_range(1, len(frame) + 1, eager=True).cast(pl.String)
         return replace(loaded, frame=frame.with_columns(id=ids))
 
 

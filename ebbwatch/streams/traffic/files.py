@@ -11,15 +11,14 @@ from ebbwatch.events.files.formats.sheet import FRAME, is_unnamed
 from ebbwatch.events.files.loaded import LINE, Loaded
 from ebbwatch.events.files.names import UNITS
 from ebbwatch.events.files.options import DEFAULTS, ReadOptions
-from ebbwatch.events.files.rows import Rows, load
-from ebbwatch.events.files.sorting import by_time
+from ebbwatch.events.files.rows import Rows, in_time_order, load
 from ebbwatch.events.files.sources import Source, stem
 from ebbwatch.events.files.values.numbers import MARKS, parse_numbers
 from ebbwatch.events.ids import clean_id, plain
 from ebbwatch.models.traffic.reports import MEASURES
 from ebbwatch.streams.traffic.road_files import INCIDENTS, SENSORS
 from ebbwatch.streams.traffic.spec import COLUMN_NAMES as READING_NAMES
-from ebbwatch.streams.traffic.spec import NO_MEASURE
+from ebbwatch.streams.traffic.spec import NO_MEASURE, TRAFFIC
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +34,9 @@ def read_readings(source: Source, options: ReadOptions = DEFAULTS) -> Loaded:
     if options.wide not in (None, *MEASURES):
         raise EbbwatchError(f"--wide {options.wide} names no measure. Give one of {', '.join(MEASURES)}.")
     given = {field: header for field, header in named.items() if field in READING_NAMES}
-    sheets = open_sheets(source, options, expect(READING_NAMES, given, MEASURES))
+    sheets = open_sheets(source, options, expect(READING_NAMES, given))
     files = (Rows(sheet, options, READING_NAMES, given) for sheet in sheets)
-    return load(files, _wide if options.wide else _long, lambda frame: (by_time(frame), 0), options)
+    return load(files, _wide if options.wide else _long, in_time_order, options.rejects)
 
 
 def _long(rows: Rows) -> pl.DataFrame:
@@ -49,15 +48,14 @@ def _long(rows: Rows) -> pl.DataFrame:
             "flow, speed, occupancy, density or travel_time",
             "Name one, as in --column speed=HEADER, or give --wide speed if each sensor has its own column.",
         )
-    sensors = rows.require(rows.ids(sensor), "sensor_id") if sensor else _one_sensor(rows)
+    sensors = rows.ids(sensor) if sensor else _one_sensor(rows)
     times = rows.event_times(sensors)
     values = {measure: _measure(rows, header, measure) for measure, header in headers.items()}
     frame = pl.DataFrame({"timestamp": times, "sensor_id": sensors, **values})
     _check_repeats(rows, frame.head(SAMPLE_ROWS) if sensor else frame)
     _check_occupancy(rows, frame)
-    if not all(column.has_nulls() for column in values.values()):
-        return rows.finish(frame)
-    return rows.finish(frame, frame.select(pl.all_horizontal(pl.col(*values).is_null())).to_series(), NO_MEASURE)
+    rows.validate(TRAFFIC, frame)
+    return rows.finish(frame, excused=[NO_MEASURE])  # a sensor's outage is no sign that the file was misread
 
 
 def _one_sensor(rows: Rows) -> pl.Series:
@@ -95,6 +93,9 @@ def _wide(rows: Rows) -> pl.DataFrame:
         [*rows.notes, f"{measure} of {len(sensors):,} sensors", left_out and f"not {left_out}"]
     )
     names = {str(at): clean_id(header) for at, header in enumerate(sensors)}
+    for name, column in zip(names.values(), values, strict=True):
+        readings = pl.select(timestamp=times, sensor_id=pl.lit(name), **{measure: column})
+        rows.validate(TRAFFIC, readings, among=column.is_not_null())
     kept = rows.finish(pl.DataFrame({"timestamp": times, **dict(zip(names, values, strict=True))}))
     long = kept.unpivot(index=["timestamp", LINE], variable_name="sensor_id", value_name=measure)
     frame = long.drop_nulls(measure).sort(LINE, maintain_order=True)

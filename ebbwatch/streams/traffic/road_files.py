@@ -1,4 +1,7 @@
-"""Sensor maps and incident logs. They are read beside readings, so they take only the options that fit them."""
+"""Sensor maps and incident logs. They are read beside readings, so they take only the options that fit them.
+
+The file of --rejects is the readings', so their own rejected rows always go to a temporary one.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,7 +14,6 @@ from ebbwatch.events.files.formats import open_sheets
 from ebbwatch.events.files.loaded import FILE, LINE
 from ebbwatch.events.files.options import DEFAULTS, ReadOptions
 from ebbwatch.events.files.rows import Rows, load
-from ebbwatch.events.files.sorting import by_time
 from ebbwatch.events.files.sources import Source
 from ebbwatch.events.sensors import Sensor, SensorMap
 from ebbwatch.events.stream import Vocabulary
@@ -34,18 +36,17 @@ INCIDENTS: Vocabulary = {
 
 
 def read_sensors(source: Source, options: ReadOptions = DEFAULTS) -> SensorMap:
-    options = replace(options, sheet=None, rejects=None)
-    frame = load(_open(source, options, SENSORS), _sensors, _each_sensor_once, options).frame
+    frame = load(_open(source, options, SENSORS), _sensors, _each_sensor_once, rejects_path=None).frame
     return SensorMap(Sensor(**row) for row in frame.iter_rows(named=True))
 
 
 def read_incidents(source: Source, options: ReadOptions = DEFAULTS) -> pl.DataFrame:
     """Incidents by their start: `start`, `end`, `sensor_id`, and `position_m` if the log has it."""
-    options = replace(options, sheet=None, rejects=None)
-    return load(_open(source, options, INCIDENTS), _incidents, _each_incident_once, options).frame
+    return load(_open(source, options, INCIDENTS), _incidents, _each_incident_once, rejects_path=None).frame
 
 
 def _open(source: Source, options: ReadOptions, vocabulary: Vocabulary) -> Iterator[Rows]:
+    options = replace(options, sheet=None)
     given = {field: header for field, header in options.columns.items() if field in vocabulary and header}
     for sheet in open_sheets(source, options, expect(vocabulary, given)):
         # A header given for sensor_id may be that of the readings alone.
@@ -55,12 +56,18 @@ def _open(source: Source, options: ReadOptions, vocabulary: Vocabulary) -> Itera
 
 def _sensors(rows: Rows) -> pl.DataFrame:
     fields = {field: rows.require(rows.ids(rows.columns.need(field)), field) for field in ("sensor_id", "road")}
-    fields["position_m"] = rows.require(rows.numbers(rows.columns.need("position_m"), "position_m", "m"), "position_m")
+    fields["position_m"] = rows.require(_position(rows, rows.columns.need("position_m")), "position_m")
     for field, low, high in (("lanes", 1, 100), ("latitude", -90, 90), ("longitude", -180, 180)):
         if header := rows.columns.find(field):
             fields[field] = rows.numbers(header, field, "°")
             rows.reject(~fields[field].is_between(low, high), f"is not between {low} and {high}.", header)
     return rows.finish(pl.DataFrame(fields)).with_columns(pl.col("^lanes$").round().cast(pl.Int64))
+
+
+def _position(rows: Rows, header: str) -> pl.Series:
+    positions = rows.numbers(header, "position_m", "m")
+    rows.reject(positions.is_infinite(), "is infinite.", header)
+    return positions
 
 
 def _each_sensor_once(frame: pl.DataFrame) -> tuple[pl.DataFrame, int]:
@@ -78,11 +85,11 @@ def _incidents(rows: Rows) -> pl.DataFrame:
     fields = {field: rows.require(rows.times(rows.columns.need(field)), field) for field in ("start", "end")}
     fields["sensor_id"] = rows.require(rows.ids(rows.columns.need("sensor_id")), "sensor_id")
     if header := rows.columns.find("position_m"):
-        fields["position_m"] = rows.numbers(header, "position_m", "m")
+        fields["position_m"] = _position(rows, header)
     rows.reject(fields["end"] < fields["start"], "The incident ends before it starts.")
     return rows.finish(pl.DataFrame(fields))
 
 
 def _each_incident_once(frame: pl.DataFrame) -> tuple[pl.DataFrame, int]:
     distinct = frame.unique(frame.drop(FILE, LINE).columns, keep="first", maintain_order=True)
-    return by_time(distinct, "start"), len(frame) - len(distinct)
+    return distinct.sort("start", maintain_order=True), len(frame) - len(distinct)

@@ -20,3 +20,8 @@ def said(caplog):
     """`said()` gives what the reader has told the user."""
     caplog.set_level(logging.INFO, "ebbwatch")
     return lambda: caplog.text
+
+
+@pytest.fixture(autouse=True)
+def _rejects_stay_in_the_tests_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))

@@ -65,10 +65,10 @@ def priced(count):
 
 
 @pytest.mark.parametrize("lost", range(1, 6))
-def test_a_last_cell_that_is_plainly_unfinished_is_set_aside(saved, lost):
+def test_a_last_cell_that_is_plainly_unfinished_is_rejected(saved, lost):
     loaded = read_orders(saved(priced(60)[:-lost]))
     assert len(loaded.frame) == 59
-    assert [(reject.line, "cut short" in reject.reason) for reject in loaded.rejects] == [(61, True)]
+    assert [(reject.origin, "cut short" in reject.reason) for reject in loaded.rejects] == [("data.csv, line 61", True)]
 
 
 def test_an_empty_last_cell_is_whole(saved):

@@ -88,8 +88,6 @@ FORMS = {
     "multi-line note": text(end=',"a\nb,c"\n'),
     "inch marks": text(end=',6" loop\n'),
     "utf-8 bom": CSV.encode("utf-8-sig"),
-    "utf-16": text("\t").encode("utf-16"),
-    "windows-1252": CSV.encode("cp1252"),
     "gzip": gzip.compress(CSV.encode()),
     "bzip2": bz2.compress(CSV.encode()),
     "xz": lzma.compress(CSV.encode()),
@@ -130,14 +128,27 @@ def test_several_files_and_standard_input_merge_by_time(saved, monkeypatch):
     assert list(map(loaded.origin, range(3))) == ["data.csv, line 3", "stdin, line 2", "data.csv, line 2"]
 
 
-def test_a_named_encoding(saved):
-    path = saved(CSV.replace("Süd-€2", "Юг").encode("cp1251"))
-    assert read_readings(path, ReadOptions(encoding="cp1251")).frame["sensor_id"][1] == "Юг"
+@pytest.mark.parametrize(("encoding", "sensor"), [("cp1251", "Юг"), ("cp1252", "Süd-€2"), ("utf-16", "Süd-€2")])
+def test_another_encoding_must_be_named(saved, encoding, sensor):
+    path = saved(CSV.replace("Süd-€2", sensor).encode(encoding))
+    with pytest.raises(EbbwatchError, match="--encoding"):
+        read_readings(path)
+    assert read_readings(path, ReadOptions(encoding=encoding)).frame["sensor_id"][1] == sensor
 
 
-def test_an_accent_far_into_a_windows_file(saved):
-    content = CSV.replace("Süd-€2", "B") + "2024-03-15 00:00:00,A,1,2\n" * 50_000 + "2024-03-16,Süd,1,2\n"
-    assert read_readings(saved(content.encode("cp1252"))).frame["sensor_id"][-1] == "Süd"
+def test_an_encoding_that_does_not_exist(saved):
+    with pytest.raises(EbbwatchError, match="--encoding windows names no encoding"):
+        read_readings(saved(CSV), ReadOptions(encoding="windows"))
+
+
+def test_a_stray_byte_is_named_and_changes_no_id(saved):
+    with pytest.raises(EbbwatchError, match=r"data\.csv, line 5: the byte 0xE8 is not UTF-8"):
+        read_readings(saved(CSV.encode() + b"2024-03-15,Gen\xe8ve,1,2\n"))
+
+
+def test_a_first_quote_far_into_a_file(saved):
+    content = "timestamp,sensor_id,flow\n" + "2024-03-01 10:00:00,A,1\n" * 50_000 + '2024-03-02 10:00:00,"B",2\n'
+    assert read_readings(saved(content)).frame["sensor_id"][-1] == "B"
 
 
 def test_two_sheets_of_data_need_a_choice(saved):
@@ -158,7 +169,7 @@ UNUSABLE = {
     "header-only workbook": (workbook(Data=[HEADER]), "no rows below the header"),
     "empty array": ("[]", "no rows"),
     "binary": (bytes(range(256)) * 9, "is not UTF-8"),
-    "zeros": (bytes(900), "is not UTF-8"),
+    "zeros": (bytes(900), "is not text"),
     "cut gzip": (FORMS["gzip"][:-12], "cut short"),
     "cut zip": (FORMS["zip"][:-40], "cut short"),
     "cut workbook": (FORMS["excel"][:2000], "cut short"),

@@ -1,9 +1,14 @@
 """Order files: lines, repeats, refunds and shop platforms' exports."""
 
+import json
+from pathlib import Path
+
 import pytest
 
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.files import ReadOptions, read_orders
+from ebbwatch.events.ids import NO_ID, clean_id
+from ebbwatch.streams.orders.spec import BAD_AMOUNT, BAD_TYPE
 
 LINES = """InvoiceNo,StockCode,Quantity,InvoiceDate,UnitPrice,CustomerID
 1,mug,3,2024-01-01 10:01,0.335,ann
@@ -13,7 +18,7 @@ LINES = """InvoiceNo,StockCode,Quantity,InvoiceDate,UnitPrice,CustomerID
 2,mug,1,2024-01-02 10:00,2,
 C3,mug,-1,2024-01-03 10:00,0.335,ann
 """
-SUMMED = [("ann", "1", 1.007), (None, "2", 2), (None, "2#2", 2), ("ann", "C3", -0.335)]
+SUMMED = [("ann", "1", 1.007), (None, "2", 4), ("ann", "C3", -0.335)]
 
 
 def orders(source, **options):
@@ -24,7 +29,7 @@ def test_lines_are_summed_and_take_the_earliest_time(saved):
     loaded = read_orders(saved(LINES))
     assert orders("data.csv") == SUMMED
     assert orders(read_orders("data.csv").frame) == SUMMED
-    assert (loaded.frame["timestamp"][0].minute, loaded.origin(3)) == (0, "data.csv, line 7")
+    assert (loaded.frame["timestamp"][0].minute, loaded.origin(2)) == (0, "data.csv, line 7")
 
 
 def test_a_file_given_twice_counts_once(saved):
@@ -44,7 +49,10 @@ def test_a_later_export_of_an_order_is_an_update(saved, amount):
         return saved(f"timestamp,customer_id,order_id,{amount},updated_at\n2024-01-01,a,1,{cells},2024-01-0{day}", day)
 
     versions = read_orders([export(4, "9"), export(5, "2"), export(4, "9")]).frame
-    assert [(amount, updated.day) for amount, updated in versions["amount", "updated_at"].rows()] == [(4, 9), (5, 2)]
+    assert sorted((amount, updated.day) for amount, updated in versions["amount", "updated_at"].rows()) == [
+        (4, 9),
+        (5, 2),
+    ]
 
 
 def test_rows_with_no_id_are_known_by_content_and_occurrence(saved):
@@ -61,8 +69,7 @@ def test_refunds_are_negative_and_each_counts_once(saved):
         saved("timestamp,customer_id,order_id,amount,type\n" + "".join(f"2024-01-{r}\n" for r in rows.split()))
     )
     assert loaded.frame["amount"].to_list() == [50, -5, -5]
-    assert loaded.frame["refund_id"][1:].n_unique() == 2
-    assert (loaded.duplicates, loaded.rejects[0].reason) == (2, "type 'gift' is neither purchase nor refund.")
+    assert (loaded.duplicates, loaded.rejects[0].reason) == (2, BAD_TYPE)
 
 
 @pytest.mark.parametrize(
@@ -82,11 +89,47 @@ def test_an_amount_on_each_line_is_the_lines_or_the_orders(saved, header, first,
 
 
 def test_rows_that_could_be_lines_or_versions_need_a_choice(saved):
-    rows = (f"2024-01-01,a,{order},{amount}\n" for order in range(10) for amount in (1, 2))
+    rows = [f"2024-01-01,a,{order},5\n" for order in range(100)] + ["2024-01-01,a,7,3\n"]
     path = saved("timestamp,customer_id,order_id,amount\n" + "".join(rows))
-    with pytest.raises(EbbwatchError, match="--rows lines"):
+    with pytest.raises(EbbwatchError, match=r"1 order, such as '7'.* --rows lines"):
         orders(path)
-    assert [orders(path, rows=rows)[0][2] for rows in ("lines", "orders")] == [3, 2]
+    assert [[row[2] for row in orders(path, rows=rows) if row[1] == "7"] for rows in ("lines", "orders")] == [
+        [8],
+        [5, 3],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("header", "first", "second", "amounts"),
+    [
+        ("note", "01,100,", "02,60,", [100, 60]),
+        ("note", "01,100,", "01,-60,", [100, -60]),
+        ("updated_at", "01,100,2024-01-09", "01,60,2024-01-02", [100, 60]),
+        ("status", "01,100,open", "01,60,shipped", [100, 60]),
+        ("status", "01,100,paid", "01,100,cancelled", [100, 0]),
+        ("status", "01,100,paid", "02,-60,cancelled", [100]),
+    ],
+)
+def test_versions_reach_the_ledger_in_the_files_order(saved, header, first, second, amounts):
+    path = saved(f"customer_id,order_id,timestamp,amount,{header}\na,1,2024-01-{first}\na,1,2024-01-{second}\n")
+    assert [amount for *_, amount in orders(path)] == amounts
+
+
+def test_of_equal_copies_the_last_stays(saved):
+    paths = [saved(f"date,customer,order_id,amount\n2024-01-01,a,1,{n}\n", f"{n}.csv") for n in (100, 60, 100)]
+    assert [amount for *_, amount in orders(paths)] == [60, 100]
+
+
+def test_a_returned_line_keeps_its_own_date(saved):
+    rows = ["2024-01-01,a,1,2,10", "2024-01-01,a,1,1,-3", "2024-02-09,a,1,-1,10"]
+    frame = read_orders(saved("\n".join(["date,customer,order_id,quantity,unit_price", *rows, ""]))).frame
+    assert [(time.month, amount) for time, amount in frame["timestamp", "amount"].rows()] == [(1, 17), (2, -10)]
+
+
+def test_ids_are_cleaned_as_in_a_stream(saved):
+    ids = [*NO_ID, "", " 7", "7\t", "7\u2003", "7\x1f", "7.0", "-7.00", "007", "7.5", "Zoë", "a.b@c.de", "#1"]
+    rows = (json.dumps({"timestamp": "2024-01-01", "customer_id": each, "amount": 1}) for each in ids)
+    assert [row[0] or "" for row in orders(saved("\n".join(rows)))] == list(map(clean_id, ids))
 
 
 def test_two_columns_that_could_be_the_amount(saved):
@@ -96,9 +139,29 @@ def test_two_columns_that_could_be_the_amount(saved):
     assert orders(path, columns={"amount": "gross_amount"})[0][2] == 12
 
 
-def test_an_amount_past_the_streams_limit_is_set_aside(saved):
-    loaded = read_orders(saved("date,customer,amount\n2024-01-01,a,1e13\n2024-01-01,a,\n2024-01-01,a,0\n"))
-    assert (len(loaded.frame), len(loaded.rejects)) == (1, 2)
+def test_amounts_and_refunds_meet_the_streams_rules(saved):
+    rows = "".join(f"2024-01-01,a,{cells}\n" for cells in ("1e13,", ",", "5,inf", "0,"))
+    loaded = read_orders(saved("date,customer,amount,refunded_amount\n" + rows), ReadOptions(rejects=Path("r.jsonl")))
+    assert [reject.reason for reject in loaded.rejects] == [BAD_AMOUNT, "The row has no amount.", BAD_AMOUNT]
+    assert len(loaded.frame) == 1
+
+
+@pytest.mark.parametrize(
+    ("header", "words"),
+    [
+        ("event_type", "view remove_from_cart purchase refund"),
+        ("type", "page_view add_to_cart sale return"),
+        ("Event", "ProductViewed ProductAdded OrderCompleted OrderRefunded"),
+    ],
+)
+def test_browsing_is_counted_and_is_no_order(saved, said, header, words):
+    rows = (f"2024-01-0{day},a,{word},{day}\n" for day, word in enumerate(words.split(), 1))
+    assert [row[2] for row in orders(saved(f"time,user_id,{header},price\n" + "".join(rows)))] == [3, -4]
+    assert "2 rows left out as no order" in said()
+
+
+def test_an_event_that_sells_tickets_is_no_type(saved):
+    assert len(orders(saved("date,customer,event,amount\n2024-01-01,a,Jazz night,5\n2024-01-02,a,Opera,9\n"))) == 2
 
 
 SHOPIFY = """Name,Email,Financial Status,Paid at,Currency,Subtotal,Total,Created at,Lineitem quantity,Lineitem name,\
@@ -143,11 +206,11 @@ ANN = "ann@example.com"
 @pytest.mark.parametrize(
     ("export", "platform", "expected"),
     [
-        (SHOPIFY, "Shopify", [(ANN, "#1", 45), (ANN, "#2", 20), (ANN, "#2", -5), (None, "#5", 7)]),
+        (SHOPIFY, "Shopify", [(ANN, "#1", 45), (ANN, "#2", 20), (ANN, "#2", -5), (ANN, "#4", 9), (None, "#5", 7)]),
         (STRIPE, "Stripe", [("cus_a", "ch_1", 45), ("cus_a", "ch_2", 20), ("cus_a", "ch_2", -5)]),
         (WOO_ANALYTICS, "WooCommerce", [("Ann Lee", "1", 45), ("Ann Lee", "2", 20), ("Ann Lee", "2", -20)]),
         (WOO_PLUGIN, "WooCommerce", [(ANN, "1", 45), (ANN, "1", -5)]),
-        (WOO_TABLE, "WooCommerce", [("7", "1", 45), ("7", "2", 20), ("7", "2", -20), (None, "3", 7)]),
+        (WOO_TABLE, "WooCommerce", [("7", "1", 45), ("7", "2", 20), ("7", "2", -20), ("cy@example.com", "3", 7)]),
     ],
     ids=["shopify", "stripe", "woo-analytics", "woo-plugin", "woo-table"],
 )
@@ -162,6 +225,53 @@ def test_shop_exports_need_no_option(saved, said, export, platform, expected):
 def test_stripes_times_are_utc_and_its_refunds_have_their_own(saved):
     frame = read_orders(saved(STRIPE), ReadOptions(timezone="Asia/Tokyo")).frame
     assert (frame["timestamp"][-1].day, frame["timestamp"][-1].hour, frame["currency"][0]) == (9, 15, "EUR")
+
+
+@pytest.mark.parametrize(("currency", "paid", "refunded"), [("eur", 19.9, 5), ("jpy", 1990, 500), ("isk", 19.9, 5)])
+def test_stripes_api_counts_minor_units(saved, currency, paid, refunded):
+    charge = {"id": "ch_9", "object": "charge", "amount": 1990, "amount_refunded": 500, "currency": currency}
+    path = saved(json.dumps(charge | {"customer": "cus_z", "created": 1_700_000_000}))
+    assert orders(path) == [("cus_z", "ch_9", paid), ("cus_z", "ch_9", -refunded)]
+
+
+def test_a_buyer_with_no_account_is_known_by_email(saved):
+    path = saved(STRIPE.replace("cus_a,ann@", ",Ann@", 1))
+    assert [row[0] for row in orders(path) if row[2] > 0] == [ANN, "cus_a"]
+    assert orders(path, columns={"customer_id": "Customer ID"})[0][0] is None
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "amounts", "currency"),
+    [
+        ("Converted Amount,Converted Currency", "30,chf", [30], "CHF"),
+        ("Converted Amount,Converted Currency,Amount Refunded", "30,chf,10", [30, -7.5], "CHF"),
+        ("Converted Amount,Fee", "30,1", [40], "USD"),
+    ],
+)
+def test_stripes_chosen_columns_stay_in_one_currency(saved, header, cells, amounts, currency):
+    path = saved(f"Created date (UTC),Customer ID,Amount,Currency,{header}\n2024-01-01,cus_z,40,usd,{cells}\n")
+    assert read_orders(path).frame["amount", "currency"].rows() == [(amount, currency) for amount in amounts]
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "kind"),
+    [
+        ("id,Customer ID,Created (UTC),Current Period End (UTC),Total", "s,c,2024-01-01,2024-09-01,5", "subscriptions"),
+        ("email,date,next_payment_date,Total", "c,2024-01-01,2024-09-01,5", "subscriptions"),
+        ("Name,Email,Financial Status,Created at,Total", "#8,c,,2024-01-01,5", "abandoned checkouts"),
+        ("Email,Created,Payment Count,Total Spend,Total", "c,2024-01-01,1,5,5", "customers"),
+    ],
+)
+def test_a_list_of_something_else_is_not_taken_for_orders(saved, header, row, kind):
+    path = saved(f"{header}\n{row}\n")
+    with pytest.raises(EbbwatchError, match=f"lists {kind}, which are no orders"):
+        orders(path)
+    assert orders(path, columns={"amount": "Total"})[0][2] == 5
+
+
+def test_a_subscriptions_invoices_are_orders(saved):
+    path = saved("date,customer,invoice_id,amount,next_billing_date\n2024-01-01,a,1,5,2024-02-01\n")
+    assert orders(path) == [("a", "1", 5)]
 
 
 def test_a_later_export_cancels_an_order(saved):

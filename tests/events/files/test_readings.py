@@ -1,6 +1,7 @@
 """Readings, sensor maps and incident logs, and what happens to bad rows."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -30,7 +31,7 @@ HEADER = "timestamp,sensor_id,flow,speed\n"
         ('2024-03-18 07:00,"A,1,2', "quote is never closed"),
     ],
 )
-def test_a_bad_row_is_set_aside_and_the_rest_go_on(saved, said, row, reason):
+def test_a_bad_row_is_rejected_and_the_rest_go_on(saved, said, row, reason):
     loaded = read_readings(
         saved(f"Title\n\n{HEADER}{GOOD * 2}\n{row}\n{GOOD * 3}"), ReadOptions(rejects=Path("r.jsonl"))
     )
@@ -38,7 +39,7 @@ def test_a_bad_row_is_set_aside_and_the_rest_go_on(saved, said, row, reason):
     kept = json.loads(Path("r.jsonl").read_text())
     assert (kept["origin"], loaded.origin(4)) == ("data.csv, line 7", "data.csv, line 10")
     assert reason in kept["reason"]
-    assert "Set aside 1 row" in said()
+    assert "Rejected 1 row, kept in r.jsonl" in said()
 
 
 def test_lines_are_counted_through_a_multi_line_cell(saved):
@@ -52,16 +53,62 @@ def test_a_file_cut_short_loses_only_its_last_row(saved):
     assert "cut short" in loaded.rejects[0].reason
 
 
-def test_bad_json_lines_are_set_aside(saved):
+def test_bad_json_lines_are_rejected(saved):
     good = '{"timestamp": "2024-03-18T07:00:00Z", "sensor_id": 1, "flow": 1}\n'
-    loaded = read_readings(saved("[]\n" + good + '{"timestamp":\n' + good.replace('"flow": 1', '"flow": {}') + good))
-    assert len(loaded.frame) == 2
+    loaded = read_readings(
+        saved("[]\n" + good + '{"timestamp":\n' + good.replace('"flow": 1', '"flow": {}') + good * 30)
+    )
+    assert len(loaded.frame) == 31
     assert [reject.origin[-1] for reject in loaded.rejects] == ["1", "3", "4"]
 
 
-def test_where_most_rows_fail_the_read_stops(saved):
-    with pytest.raises(EbbwatchError, match=r"20 of 21 rows cannot be read, as at data.csv, line 3: flow 'heavy'"):
-        read_readings(saved(HEADER + GOOD + GOOD.replace(",1,", ",heavy,") * 20))
+BAD = GOOD.replace(",1,", ",heavy,")
+
+
+def rows_kept_in(message):
+    path = Path(re.search(r"kept in (\S+)", message)[1])
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_rejected_rows_are_kept_where_the_message_says(saved, said):
+    assert len(read_readings(saved(HEADER + BAD * 2 + GOOD * 18)).frame) == 18
+    first, _ = rows_kept_in(said())
+    assert list(first) == ["origin", "reason", "row"]
+    assert json.loads(first["row"])["flow"] == "heavy"
+
+
+def test_over_a_tenth_of_bad_rows_stop_the_read_unless_a_file_takes_them(saved):
+    path = saved(HEADER + GOOD * 17 + "yesterday,A,1,2\n" + BAD * 2)
+    with pytest.raises(EbbwatchError, match=r"3 of 20 rows .* line 20: flow 'heavy' .* --rejects") as raised:
+        read_readings(path)
+    assert len(rows_kept_in(str(raised.value))) == 3
+    assert len(read_readings(path, ReadOptions(rejects=Path("r.jsonl"))).frame) == 17
+
+
+@pytest.mark.parametrize("row", [BAD, "2024-03-18 07:00,A,1\n"])
+def test_a_file_with_no_good_row_always_stops(saved, row):
+    with pytest.raises(EbbwatchError, match=r"2 of 2 rows cannot be read.* kept in r\.jsonl") as raised:
+        read_readings(saved(HEADER + row * 2), ReadOptions(rejects=Path("r.jsonl")))
+    assert len(rows_kept_in(str(raised.value))) == 2
+
+
+def test_a_sensors_outage_does_not_stop_the_read(saved):
+    loaded = read_readings(saved(HEADER + GOOD + "2024-03-18 07:01,A,,\n" * 5))
+    assert (len(loaded.frame), len(loaded.rejects)) == (1, 5)
+
+
+def test_a_sensor_maps_bad_rows_are_kept_apart_from_the_readings(saved, said):
+    path = saved("sensor_id,road,position_m\na,A1,0\nb,A1,far\nc,A1,inf\n")
+    with pytest.raises(EbbwatchError, match="2 of 3 rows"):
+        read_sensors(path)
+    assert len(read_sensors(path, ReadOptions(rejects=Path("r.jsonl")))) == 1
+    assert len(rows_kept_in(said())) == 2
+    assert not Path("r.jsonl").exists()
+
+
+def test_wide_readings_meet_the_streams_rules(saved):
+    loaded = read_readings(saved("date,101,102\n2024-03-18,88,\n2024-03-19,inf,60\n"), ReadOptions(wide="speed"))
+    assert (len(loaded.frame), "infinite" in loaded.rejects[0].reason) == (1, True)
 
 
 def test_the_reader_says_what_it_took(saved, said):

@@ -153,8 +153,8 @@ def test_a_decimal_mark_is_never_guessed(saved):
     assert amounts(saved, "1,234", separator=",") == [1234]
 
 
-def test_a_cell_with_the_other_mark_is_set_aside(saved):
-    assert amounts(saved, "1.5", "2.5", "3,5", "1 2", "1,2,3") == [1.5, 2.5]
+def test_a_cell_with_the_other_mark_is_rejected(saved):
+    assert amounts(saved, "1.5", "2.5", "3,5", "1 2", "1,2,3", rejects="r.jsonl") == [1.5, 2.5]
 
 
 def test_mixed_currency_signs_are_not_added_up(saved):
@@ -172,7 +172,7 @@ def test_ids_keep_their_identity_whatever_their_type(saved):
     assert read_orders(files).frame["customer_id"].to_list() == ["17850"] * 5
 
 
-def test_a_long_id_keeps_its_digits_or_is_set_aside(saved):
+def test_a_long_id_keeps_its_digits_or_is_rejected(saved):
     lines = (json.dumps({"timestamp": 2e9, "customer_id": one, "amount": 1}) for one in (2**70 + 1, 1.0, "5.1E+12"))
     loaded = read_orders(saved("\n".join(lines)))
     assert loaded.frame["customer_id"].to_list() == [str(2**70 + 1), "1"]

@@ -1,29 +1,23 @@
 """Each form that a table comes in, opened as a sheet. The content says which form it is, not the extension."""
 
-import math
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
-import charset_normalizer
 import polars as pl
 
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.files.chunks import MANY_BYTES
-from ebbwatch.events.files.formats.delimited import Delimited
-from ebbwatch.events.files.formats.header import Expected
+from ebbwatch.events.files.columns import Expected
+from ebbwatch.events.files.formats.delimited import read_delimited
 from ebbwatch.events.files.formats.objects import is_json, read_objects
 from ebbwatch.events.files.formats.sheet import FRAME, Sheet
 from ebbwatch.events.files.formats.workbook import read_workbook
 from ebbwatch.events.files.options import ReadOptions
 from ebbwatch.events.files.sources import ZIP, Source, damaged, read_files
 
-ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-
 _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x19]")
+_CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0e-\x19]")
 
 
 def open_sheets(source: Source, options: ReadOptions, expected: Expected) -> Iterator[Sheet]:
@@ -69,33 +63,23 @@ def _open(name: str, data: bytes, options: ReadOptions, expected: Expected) -> S
             return Sheet.of_frame(name, pl.read_parquet(data))
         except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
             raise damaged(name) from None
-    return _open_text(name, data, options, expected)
-
-
-def _open_text(name: str, data: bytes, options: ReadOptions, expected: Expected) -> Sheet:
-    begun = None
-    if len(data) > MANY_BYTES and not is_json(data):  # decoding keeps one core busy, and mostly changes nothing
-        with suppress(EbbwatchError, pl.exceptions.PolarsError):
-            begun = Delimited(name, data, options.decimal, expected)
-    text, encoding = _as_utf8(name, data, options.encoding)
+    text = _as_utf8(name, data, options.encoding or "UTF-8")
     if not text or text.isspace():
         raise EbbwatchError(f"{name} is empty, so check the export that made it.")
-    if is_json(text):
-        sheet = read_objects(name, text)
-    else:
-        sheet = (begun if begun and encoding == "utf_8" else Delimited(name, text, options.decimal, expected)).sheet()
-    sheet.notes += [f"{encoding} text"] if encoding != "utf_8" else []
-    return sheet
+    if len(_CONTROL_CHARACTER.findall(text, 0, 1024)) > 2:
+        raise EbbwatchError(f"{name} is not text, Excel or Parquet, so export it as CSV or give its --encoding.")
+    return read_objects(name, text) if is_json(text) else read_delimited(name, text, options.decimal, expected)
 
 
-def _as_utf8(name: str, data: bytes, encoding: str | None) -> tuple[bytes, str]:
-    # A table has too little prose to be scored as a language, so the encodings that fit are taken in our own order.
-    usual = [encoding] if encoding else ENCODINGS
-    matches = charset_normalizer.from_bytes(data, cp_isolation=usual, threshold=math.inf, preemptive_behaviour=False)
-    match = min(matches, key=lambda match: match.encoding == ENCODINGS[-1], default=None)
-    if match is None or len(_CONTROL_CHARACTER.findall(str(match), 0, 1024)) > 2:
+def _as_utf8(name: str, data: bytes, encoding: str) -> bytes:
+    """The encoding is never guessed: a wrong guess would change ids, and split one customer in two."""
+    try:
+        return data.decode(encoding).removeprefix("\ufeff").encode()
+    except LookupError:
+        raise EbbwatchError(f"--encoding {encoding} names no encoding. Give one such as cp1252 or utf-16.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise EbbwatchError(
-            f"{name} is not {encoding or 'UTF-8, UTF-16 or Windows-1252'} text, Excel or Parquet, "
-            "so export it as CSV or give its --encoding."
-        )
-    return data if match.encoding == "utf_8" and not match.bom else str(match).encode(), match.encoding
+            f"{name}, line {line}: the byte 0x{error.object[error.start]:02X} is not {encoding}, so correct it or give "
+            "the file's --encoding, such as cp1252 for Excel's CSV or utf-16 for its Unicode text."
+        ) from None

@@ -9,7 +9,7 @@ import polars as pl
 
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.files.formats.sheet import Sheet, count_from, mark_in_text
-from ebbwatch.events.files.loaded import Reject
+from ebbwatch.events.files.loaded import rejected_row
 from ebbwatch.events.stream import UNREADABLE, explain
 
 MAX_CELLS_PER_BYTE = 20  # objects that share no keys would make a table of almost nothing but gaps
@@ -32,16 +32,16 @@ def read_objects(name: str, text: bytes) -> Sheet:
             raise EbbwatchError(f"{name} is not a whole JSON array of objects ({error}), so export it again.") from None
         return Sheet(name, _frame(name, rows, len(text)), count_from(1, len(rows)), "item")
 
-    rows, numbers, broken = [], [], []
+    rows, numbers, rejects = [], [], []
     for number, line in enumerate(text.splitlines(), 1):
         try:
             rows.append(_decode_object(line))
             numbers.append(number)
         except UNREADABLE as error:
             if line.strip():
-                broken.append(Reject(f"{name}, line {number}", explain(error), line.decode()))
+                rejects.append(rejected_row(f"{name}, line {number}", explain(error), line.decode()))
     frame = _frame(name, rows, len(text))
-    return Sheet(name, frame, pl.Series(numbers, dtype=pl.UInt32), broken=broken, mark=mark_in_text(frame) or "point")
+    return Sheet(name, frame, pl.Series(numbers, dtype=pl.UInt32), rejects=rejects, mark=mark_in_text(frame) or "point")
 
 
 def _frame(name: str, rows: list[dict[str, Any]], size: int) -> pl.DataFrame:

@@ -9,7 +9,7 @@ from typing import Self
 import polars as pl
 
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.files.loaded import Reject
+from ebbwatch.events.alerts import Reject
 from ebbwatch.events.files.names import UNIT_WORDS
 from ebbwatch.events.files.values.numbers import Mark, shown_mark
 from ebbwatch.events.ids import plain
@@ -27,7 +27,7 @@ class Sheet:
     frame: pl.DataFrame
     lines: pl.Series  # where each row starts in the file
     counted_in: str = "line"
-    broken: list[Reject] = field(default_factory=list)  # lines that could not be split into the header's columns
+    rejects: list[Reject] = field(default_factory=list)  # at first, lines that do not split into the header's columns
     mark: Mark | None = "point"  # the decimal mark that the file as a whole suggests
     units: dict[str, str] = field(default_factory=dict)  # from a row of units below the header
     notes: list[str] = field(default_factory=list)  # what was assumed, for the line that says how the file was read

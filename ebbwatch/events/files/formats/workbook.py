@@ -11,7 +11,7 @@ import fastexcel
 import polars as pl
 
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.events.files.formats.header import HEAD_ROWS, Expected, find_header
+from ebbwatch.events.files.columns import HEAD_ROWS, Expected, find_header
 from ebbwatch.events.files.formats.sheet import Sheet, count_from, mark_in_text
 from ebbwatch.events.files.sources import ZIP, damaged
 

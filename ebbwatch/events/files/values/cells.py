@@ -4,8 +4,6 @@ from collections.abc import Callable
 
 import polars as pl
 
-from ebbwatch.events.times import NO_TIME
-
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "undefined", "\\n", "?", "-", "--", ".")
 FORMULA_START = r"[=+\-@\t\r]"
 
@@ -30,10 +28,6 @@ def unread(cells: pl.Series, values: pl.Series) -> pl.Series:
     return empty.scatter(rows, ~each_distinct(cells[rows], is_missing)) if len(rows) else empty
 
 
-def outside(values: pl.Series, low: float, high: float) -> pl.Series:
-    return values.to_frame().select(~pl.first().is_between(low, high)).to_series()
-
-
 def as_text(cells: pl.Series) -> pl.Series:
     """Trimmed, and without the guards that keep text as text in a spreadsheet: '=a and ="007"."""
     text = cells.cast(pl.String).str.strip_chars()
@@ -46,19 +40,3 @@ def each_distinct(cells: pl.Series, convert: Callable[[pl.Series], pl.Series]) -
     if converted.dtype == cells.dtype and converted.equals(distinct):
         return cells
     return cells.replace_strict(distinct, converted, default=None, return_dtype=converted.dtype)
-
-
-def each_run(cells: pl.Series, convert: Callable[[pl.Series], pl.DataFrame]) -> pl.DataFrame:
-    """Convert each run of equal cells to times once, as a file of many sensors repeats each time."""
-    head = cells.head(1_000)
-    if 4 * len(head.rle()) > len(head):
-        return convert(cells)
-    lengths, values = cells.rle().struct.unnest()
-    return pl.DataFrame([_repeated(times, lengths) for times in convert(values)])
-
-
-def _repeated(times: pl.Series, lengths: pl.Series) -> pl.Series:
-    if not times.count():
-        return times.clear(int(lengths.sum()))
-    repeated = pl.Series(times.name, times.fill_null(NO_TIME).to_numpy().repeat(lengths.to_numpy()))
-    return repeated.set(repeated == NO_TIME, None) if times.has_nulls() else repeated

@@ -5,8 +5,6 @@ from typing import Literal
 
 import polars as pl
 
-from ebbwatch.events.files.chunks import MANY_ROWS, each_share
-from ebbwatch.events.files.scans.times import UNREAD, UTC, WALL, iso_times
 from ebbwatch.events.files.values.cells import AmbiguousError
 from ebbwatch.events.times import DAY, LARGEST_EPOCH_SECONDS, SECOND
 
@@ -52,36 +50,18 @@ def parse_dates(cells: pl.Series, order: DateOrder | None) -> tuple[pl.DataFrame
     cells = cells.cast(pl.String)
     # Most columns have one spelling, which the first cell shows.
     usual = _format(cells[0] or "") or _format(cells[len(cells) // 2] or "")
-    if are_many_iso(cells):
-        times = _from_iso(cells)
-    elif not usual:
+    if not usual:
         return _from_any(cells, order)
-    elif "%1" in usual:
+    if "%1" in usual:
         readings, ways = _each_way(cells, [usual]), [order] if order else _DAY_OR_MONTH_FIRST
         fits = any(_instants(readings[way]).count() == cells.count() for way in ways)
         return _chosen(cells, readings, [usual], order) if fits else _from_any(cells, order)
-    else:
-        times = _with_format(cells, usual)
+    times = _with_format(cells, usual)
     if times["wall"].count() + times["utc"].count() == cells.count():
         return times, order
     rest = (times["wall"].is_null() & times["utc"].is_null() & cells.is_not_null()).arg_true()
     others, order = _from_any(cells[rest], order)
     return pl.DataFrame([column.scatter(rest, others[column.name]) for column in times]), order
-
-
-def are_many_iso(cells: pl.Series) -> bool:
-    """Whether a column is long and seems to be ISO 8601, which a compiled pass reads faster than repeats are found."""
-    if len(cells) < MANY_ROWS or cells.dtype != pl.String:
-        return False
-    return bool(iso_times(cells[[0, len(cells) // 2]])[1].any())
-
-
-def _from_iso(cells: pl.Series) -> pl.DataFrame:
-    times, kinds = iso_times(cells)
-    if kinds.min() == kinds.max() != UNREAD:
-        return _columns(pl.Series(times), placed=kinds[0] == UTC)
-    time, kind = pl.Series(times), pl.Series(kinds)
-    return pl.select(wall=pl.when(kind == WALL).then(time), utc=pl.when(kind == UTC).then(time))
 
 
 def _from_any(cells: pl.Series, order: DateOrder | None) -> tuple[pl.DataFrame, DateOrder | None]:
@@ -194,8 +174,7 @@ def _format(cell: str) -> str | None:
 
 
 def _with_format(cells: pl.Series, form: str) -> pl.DataFrame:
-    times = each_share(cells, lambda part: part.str.to_datetime(form, time_unit="ms", strict=False, cache=False))
-    times = times.dt.epoch("ms")
+    times = cells.str.to_datetime(form, time_unit="ms", strict=False).dt.epoch("ms")
     if "%Y" in form and not form.startswith("%Y"):  # Polars would read 1/2/24 as the year 24
         times = times.set((times < -365 * 900 * DAY).fill_null(False), None)
     return _columns(times, placed="%#z" in form)

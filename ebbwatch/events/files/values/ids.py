@@ -1,41 +1,33 @@
-"""Ids in a column, by the rules that ids in a stream follow."""
+"""Ids in a column: what a spreadsheet did to them is undone, and `clean_id` does the rest."""
+
+import re
 
 import polars as pl
 
-from ebbwatch.events.files.chunks import MANY_ROWS
-from ebbwatch.events.files.scans.ids import are_plain
 from ebbwatch.events.files.values.cells import as_text, each_distinct
-from ebbwatch.events.ids import MAX_ID_BYTES, NO_ID, WHOLE_NUMBER
+from ebbwatch.events.ids import NO_ID, clean_id
 
-ROUNDED = r"^\d\.\d+E\+\d+$"  # how a spreadsheet shows, and then saves, a long number
+ROUNDED = r"^(\d)\.(\d+)E\+(\d+)$"  # how a spreadsheet shows, and then saves, a long number
 
-_NO_ID = ("", *NO_ID)
-_AS_FLOAT = r"^\d{1,16}\.0$"  # how pandas writes each number of a column that has gaps
-_SUSPECT = r"^[\s=]|\s$|'|\.0+$|E\+"
+_ROUNDED = re.compile(ROUNDED)
 
 
-def parse_ids(cells: pl.Series) -> tuple[pl.Series, bool]:
-    """The ids, and whether they are known to be neither too long nor rounded."""
+def parse_ids(cells: pl.Series) -> pl.Series:
+    """Null where there is none."""
     if cells.dtype.is_float():
         whole = cells.cast(pl.Int64, strict=False)
         cells = whole.cast(pl.String).zip_with((whole == cells).fill_null(False), cells.cast(pl.String))
     cells = cells.cast(pl.String)
-    if len(cells) >= MANY_ROWS and are_plain(cells, _NO_ID):
-        return cells, True
-    if cells.str.contains(_SUSPECT).any() or cells.is_in(_NO_ID).any():
-        if cells.str.contains(_AS_FLOAT).all():
-            return cells.str.strip_suffix(".0"), True
-        return each_distinct(cells, _clean), False
-    return cells, not (cells.str.len_bytes() > MAX_ID_BYTES).any()
+    # Most ids are one word, which needs no cleaning, so only the others are worth a call into Python.
+    odd = (~cells.str.contains(r"^[\w#-]+$") | cells.is_in(NO_ID)).arg_true()
+    return cells.clone().scatter(odd, each_distinct(cells[odd], _clean)) if len(odd) else cells
 
 
 def _clean(cells: pl.Series) -> pl.Series:
-    text = pl.col("id")
-    digits = text.str.extract(r"^(\d\.\d+)E").str.replace(".", "", literal=True)
-    exact = digits.str.len_bytes() == text.str.extract(r"E\+(\d{1,2})$").cast(pl.UInt32) + 1
-    return (
-        as_text(cells)
-        .to_frame("id")
-        .select(pl.when(exact).then(digits).when(~text.is_in(_NO_ID)).then(text.str.replace(WHOLE_NUMBER, "$1")))
-        .to_series()
-    )
+    return pl.Series([clean_id(_unrounded(cell)) or None for cell in as_text(cells)], dtype=pl.String)
+
+
+def _unrounded(cell: str) -> str:
+    """1.234E+3 still has all its digits."""
+    match = _ROUNDED.match(cell)
+    return match[1] + match[2] if match and str(len(match[2])) == match[3].lstrip("0") else cell

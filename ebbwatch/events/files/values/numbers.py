@@ -1,6 +1,5 @@
 """Numbers with either decimal mark, grouped digits, currency signs and accountants' negatives."""
 
-import math
 from typing import Literal
 
 import polars as pl
@@ -36,11 +35,6 @@ def parse_numbers(cells: pl.Series, given: Mark | None, likely: Mark | None, uni
         if (given or likely) == "point" and _shown_mark(_take_apart(cells[rest].unique(), units)["digits"]) != "comma":
             return numbers.scatter(rest, each_distinct(cells[rest], lambda odd: _parse(odd, given, "point", units)))
     return each_distinct(cells, lambda distinct: _parse(distinct, given, likely, units))
-
-
-def all_finite(numbers: pl.Series) -> bool:
-    """One NaN or infinity spoils a sum, which is the quickest pass there is."""
-    return math.isfinite(numbers.sum()) or numbers.is_finite().all()
 
 
 def shown_mark(cells: pl.Series) -> Mark | None:
