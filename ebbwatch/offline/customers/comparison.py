@@ -14,7 +14,7 @@ from ebbwatch.offline.customers.fitting import TWEEDIE_POWER, fit_learners
 from ebbwatch.offline.customers.history import History
 from ebbwatch.offline.customers.metrics import churn_metrics, clv_metrics
 from ebbwatch.offline.customers.season_fit import fit_baseline
-from ebbwatch.offline.customers.snapshots import Horizons, Snapshots, training_rows
+from ebbwatch.offline.customers.snapshots import Horizons, Snapshots, as_known, training_rows
 
 VALIDATION_ROWS = 60_000
 # One period is thin evidence, so the first candidate stands unless another's loss is lower by this share,
@@ -35,8 +35,9 @@ def compare(history: History, horizons: Horizons, candidates: Sequence[str], is_
     cutoff = history.traded_until - max(horizons.churn_days, min(horizons.clv_days, span_days // 5)) * DAY
     if not len(history.buyers(cutoff)):
         return None
-    btyd, season, _ = fit_baseline(history, cutoff)
-    rows = training_rows(history, cutoff, horizons, (btyd, season), VALIDATION_ROWS)
+    known = as_known(history, cutoff)
+    btyd, season, _ = fit_baseline(known, cutoff)
+    rows = training_rows(known, cutoff, horizons, (btyd, season), VALIDATION_ROWS)
     if rows is None:
         return None
     learners = fit_learners(rows, candidates)

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from ebbwatch.compiled import Bools, Floats, Ints
+from ebbwatch.compiled import Bools, Floats, Ints, Rows
 from ebbwatch.events.times import DAY, NO_TIME
 from ebbwatch.models.customers.btyd import Btyd
 from ebbwatch.models.customers.inputs import Features
@@ -60,7 +60,7 @@ class Snapshots:
         share = min(1.0, pool * rows / max(counts.sum(), 1))
         drawn = [np.sort(by_arrival[random.choice(count, int(count * share), replace=False)]) for count in counts]
         customers, as_of = np.concatenate(drawn), np.repeat(dates, list(map(len, drawn)))
-        profiles, chances = history.profiles(customers, as_of), np.ones(len(customers))
+        profiles, chances = profiles_as_known(history, customers, as_of), np.ones(len(customers))
         if len(customers) > rows:
             chances = np.sqrt(Features(profiles, history.money.unit, *fit).purchase_days(30)) + 0.02
             for _ in range(8):
@@ -97,6 +97,23 @@ class Snapshots:
     @property
     def bought(self) -> Bools:
         return self.orders > 0
+
+
+def as_known(history: History, cutoff: int) -> History:
+    """Books that say nothing of the time before a cutoff that was not known by then."""
+    return History(history.log.before(cutoff)) if len(history.log.revised.frame) else history
+
+
+def profiles_as_known(history: History, customers: Ints, as_of: Ints) -> Rows:
+    """The books hold each order's final version, so customers whose orders changed are booked again for each date."""
+    profiles, revised = history.profiles(customers, as_of), history.log.revised
+    for date in np.unique(as_of).tolist():
+        if (revised.known_from < date).any():
+            then, rows = History(revised.before(date)), np.flatnonzero(as_of == date)
+            found = then.books.customers.find(history.books.customers.ids[customers[rows]])
+            had_bought = np.isin(found, then.buyers(date))
+            profiles[rows[had_bought]] = then.profiles(found[had_bought], date)
+    return profiles
 
 
 def training_rows(
