@@ -22,7 +22,7 @@ from ebbwatch.events.files import ReadOptions, read_incidents
 from ebbwatch.models.tables.scorer import score_records
 from ebbwatch.state.erased import note_erased
 from ebbwatch.web.backend import alerts as alert_search
-from ebbwatch.web.backend import rejects as shown_rejects
+from ebbwatch.web.backend import status
 from ebbwatch.web.backend.intake import MAX_EVENTS
 from tests.support import until
 from tests.web.support import running_site
@@ -203,10 +203,10 @@ def test_an_erasure_from_the_command_line_reaches_the_servers_memory(site, cli):
 
 
 def test_the_system_page_reads_only_the_latest_rejects(site, monkeypatch):
-    monkeypatch.setattr(shown_rejects, "LATEST_REJECTS", 5)
+    monkeypatch.setattr(status, "LATEST_REJECTS", 5)
     site.post("/v1/events/orders", json=[{"customer_id": f"odd{n}", "timestamp": 1.7e9} for n in range(20)])
     until(lambda: any("odd19" in each.payload for each in read_rejects(site.backend.settings)))
-    ((count, example),) = shown_rejects.commonest_rejects(site.backend.settings, site.backend.store)
+    ((count, example),) = status.commonest_rejects(site.backend.settings, site.backend.store)
     assert (count, "odd19" in example.payload) == (5, True)
     until(lambda: "odd19" in site.get("/system").text)
     note_erased(site.backend.store, "odd19")
