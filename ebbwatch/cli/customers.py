@@ -14,6 +14,7 @@ from ebbwatch.cli.options import (
     NewModelFolder,
     Out,
     ReportFile,
+    pairs,
     server_flags,
     shop_flags,
     stream_flags,
@@ -234,6 +235,30 @@ def erase(customer_id: CustomerId, settings: "Settings", as_json: AsJson = False
         "Only a keyed hash of the id is kept, so that a replay does not bring them back. "
         "Input topics hold their events, and the alerts topic their alerts, until retention ends."
     )
+
+
+@app.command()
+@with_flags(settings=server_flags)
+def currency(
+    code: Annotated[str, Argument(metavar="CODE", help="An ISO 4217 code, such as EUR.")],
+    settings: "Settings",
+    rate: Annotated[
+        list[str] | None, Option(metavar="OLD=N", help="Convert the books at this rate. Without it, amounts stay.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Correct the currency of the books, and replay the orders that were rejected for being in it."""
+    from ebbwatch.settings import load_settings
+    from ebbwatch.streams.orders import commands
+
+    rates = load_settings(rates=pairs("--rate", rate, "USD=0.92")).rates or {}
+    committed, replayed = commands.set_currency(settings, code, rates)
+    if as_json:
+        print_json({"status": "corrected" if committed else "queued", "replayed": replayed})
+    elif committed:
+        print(f"The books are in {code.upper()}. Replayed {replayed:,} rejected orders.")
+    else:
+        print("Queued. It takes effect when `ebbwatch consume orders` reaches it.")
 
 
 @app.command()

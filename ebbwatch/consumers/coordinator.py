@@ -13,14 +13,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ebbwatch.consumers.ticks import correction
 from ebbwatch.engine.engine import Engine
-from ebbwatch.engine.forwarding import Parcel, envelopes
+from ebbwatch.engine.forwarding import envelopes
 from ebbwatch.engine.stored import Setups
 from ebbwatch.engine.task import MOVING
 from ebbwatch.engine.timeline import StreamTime, stream_time
 from ebbwatch.events.texts import Texts
 from ebbwatch.events.times import NEVER, NO_TIME
 from ebbwatch.log.port import Publisher
-from ebbwatch.state.metadata import FORWARD_QUEUE, Metadata
+from ebbwatch.state.metadata import FORWARD_QUEUE, Metadata, Parcel
 from ebbwatch.state.store import PartitionId, Queued
 
 ROUND_PARCELS = 2_000  # from each partition
@@ -42,27 +42,24 @@ class Coordinator:
         self._partition_ids = [PartitionId(engine.kind.stream.name, number) for number in range(engine.partitions)]
         self._stream = engine.kind.stream
         self._adopted: dict[int, list[str]] = {}
-        self._time_before = StreamTime(NO_TIME, NO_TIME, NEVER)
+        self._time_before: StreamTime | None = None
 
     def align(self, all_metadata: Sequence[Metadata], caught_up: set[int]) -> None:
         """Bring this worker's partitions to the stream's time, where that is shared. Call it for each sample.
 
         It goes only by what held at the sample before too, so that a sender has had time to reach every partition.
         """
-        if self._stream.timing.is_shared:
-            before, latest = self._time_before, stream_time(all_metadata, self._stream.timing)
-            agreed = latest._replace(
-                now=min(before.now, latest.now), wrong_from=max(before.wrong_from, latest.wrong_from)
-            )
-            self._correct(
-                {number: task.metadata for number, task in self._engine.owned.items() if number in caught_up}, agreed
-            )
-            self._time_before = latest
+        before, self._time_before = self._time_before, self._shared_time(all_metadata)
+        if before and (latest := self._time_before):
+            now = latest.now if before.now == NO_TIME else min(before.now, latest.now)
+            agreed = latest._replace(now=now, wrong_from=max(before.wrong_from, latest.wrong_from))
+            owned = self._engine.owned.items()
+            self._correct({number: task.metadata for number, task in owned if number in caught_up}, agreed)
 
     def align_all(self, all_metadata: Sequence[Metadata]) -> dict[int, int]:
         """The same for every partition at once. Returns the offset after each record that it appended."""
-        if self._stream.timing.is_shared:
-            self._correct(dict(enumerate(all_metadata)), stream_time(all_metadata, self._stream.timing))
+        if time := self._shared_time(all_metadata):
+            self._correct(dict(enumerate(all_metadata)), time)
         return self._publisher.flush()
 
     def forward(self, all_metadata: Sequence[Metadata]) -> bool:
@@ -107,6 +104,12 @@ class Coordinator:
         for number in self._adopted.keys() & self._engine.owned.keys():  # one whose commit was refused is not owned
             for entity in self._adopted[number]:
                 self._store.delete(MOVING, entity)
+
+    def _shared_time(self, all_metadata: Sequence[Metadata]) -> StreamTime | None:
+        """None until every partition has a timeline: judged without one, a sound time can look wrong."""
+        if not self._stream.timing.is_shared or any(metadata.lacks_timeline for metadata in all_metadata):
+            return None
+        return stream_time(all_metadata, self._stream.timing)
 
     def _correct(self, partitions: dict[int, Metadata], time: StreamTime) -> None:
         for number, metadata in partitions.items():

@@ -11,7 +11,7 @@ from typing import Literal
 from urllib.parse import urlsplit
 
 from ebbwatch.consumers.outbox.retry_queue import read_refused
-from ebbwatch.consumers.repair import damage
+from ebbwatch.consumers.repair import damage, strays
 from ebbwatch.consumers.resume import disagreement, mismatch
 from ebbwatch.consumers.rollout import check_model
 from ebbwatch.engine.engine import check_partition_count
@@ -170,6 +170,8 @@ class _Doctor:
             return
         if found := damage(self._store, stream):
             yield "error", found
+        elif found := strays(self._store, stream):
+            yield "warning", found
         if any(each.simulated and each.clock > now_ms() + TOLERANCE_MS for each in all_metadata):
             yield "warning", "A simulation has run ahead of the clock here. Use another namespace for real events."
 

@@ -51,6 +51,18 @@ def damage(store: Store, stream: str) -> str | None:
     )
 
 
+def strays(store: Store, stream: str) -> str | None:
+    """What to tell the user of events that are kept, but that results leave out for their dates."""
+    timing = STREAMS[stream].timing
+    time = stream_time(queries.read_metadata(store, stream), timing)
+    if not timing.is_shared or not time.strays:
+        return None
+    return (
+        f"{time.strays:,} {stream} lie far beyond the rest, so their dates are taken to be wrong and scores leave "
+        "them out. They count once the stream reaches their day, or goes on from it."
+    )
+
+
 def repair(
     settings: Settings,
     stream: str,
@@ -94,7 +106,7 @@ def _mender(store: Store, stream: str) -> Mender | None:
 def _rewinds(store: Store, stream: str) -> dict[int, Control]:
     spec, all_metadata = STREAMS[stream], queries.read_metadata(store, stream)
     for partition_id, metadata in zip(used_partitions(store, stream), all_metadata, strict=True):
-        if metadata.has_events and not metadata.timeline:  # formats 1 and 2 have one only once they are loaded
+        if metadata.lacks_timeline:
             for partition in read_partitions(store, spec.processor(), [partition_id]):
                 metadata.timeline = partition.watermark.timeline.tolist()
     whole = stream_time(all_metadata, spec.timing)

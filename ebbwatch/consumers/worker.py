@@ -32,6 +32,7 @@ POLL_SECONDS = 0.2
 RETRY_SECONDS = 2.0
 OFFSET_COMMIT_SECONDS = 1.0
 FLUSH_SECONDS = 1.0
+DRAIN_FORWARD_ROUNDS = 3  # or a sender with no map, that goes on sending, would keep a drain from ending
 PRUNE_SECONDS = 3600
 
 log = logging.getLogger(__name__)
@@ -73,7 +74,7 @@ class Worker:
         self._coordinator = Coordinator(self.engine, self._publisher)
         self._coordinated = self.health.sample  # the last sample that was acted on
         self._ticker, self._replay_filter = Ticker(), ReplayFilter(settings, stream)
-        self._prune_at, self._is_aligned = 0.0, False
+        self._prune_at, self._is_aligned, self._forward_rounds = 0.0, False, 0
         self._fault: str | None = None  # why the loop is waiting
         self._fenced_at: dict[int, float] = {}
         self._uncommitted_offsets: dict[int, int] = {}
@@ -247,7 +248,8 @@ class Worker:
         """At the end of a drain, append what spans partitions. True if there is then more to read."""
         all_metadata, ends_before = queries.read_metadata(self.store, self.stream), self._drain_ends
         self._adopt()
-        while self._coordinator.forward(all_metadata):
+        self._forward_rounds += 1
+        while self._forward_rounds <= DRAIN_FORWARD_ROUNDS and self._coordinator.forward(all_metadata):
             self._turned_at, self._drain_ends = time.monotonic(), self.source.end_offsets().ends
         if self._drain_ends == ends_before and not self._is_aligned:
             self._is_aligned = True  # only once, as live events would keep the time moving

@@ -23,16 +23,10 @@ from ebbwatch.events.stream import MAX_EVENT_BYTES, Stream
 from ebbwatch.events.texts import Texts
 from ebbwatch.events.timing import SIMULATED, is_simulated
 from ebbwatch.log.port import Messages
+from ebbwatch.state.metadata import Parcel
 
 ENVELOPE_MESSAGES = 1024
 _UNMAPPED = UNMAPPED.encode()
-
-
-class Parcel(msgspec.Struct, array_like=True):
-    time: int
-    serial: int  # rises along the log of the partition that it comes from
-    entity: str  # empty for a control, which goes back to its own partition
-    message: msgspec.Raw
 
 
 def keyed_by_sensor(entities: Texts, positions: Ints, messages: Messages, setup: Setup) -> Bools:

@@ -15,14 +15,19 @@ OUTCOMES = [outcome.name.lower() for outcome in Outcome]
 
 
 class Partition(Generic[E]):
-    def __init__(self, kind: type[Processor[E]], setup: Setup, state: State | None = None) -> None:
+    def __init__(
+        self, kind: type[Processor[E]], setup: Setup, state: State | None = None, counts: dict[str, int] | None = None
+    ) -> None:
         self.state = state or State()
         lacks_timeline = "clock" in self.state.tables and "timeline" not in self.state.tables  # formats 1 and 2
         self.watermark = Watermark(self.state, kind.stream.timing)
         self.processor = kind(self.state, setup)
-        self.counts = np.zeros(len(Outcome), np.int64)
+        self.counts = np.array([(counts or {}).get(outcome, 0) for outcome in OUTCOMES], np.int64)
         if lacks_timeline:
-            self.watermark.timeline = self.processor.timeline()
+            timeline = self.processor.timeline()
+            # Those formats counted as late all that went on from before a wrong date.
+            timeline["returns"][-1:] = self.counts[Outcome.LATE]
+            self.watermark.timeline = timeline
 
     def apply(self, events: E, arrivals_ms: Ints | None = None) -> Effects:
         """A file's events have no time of arrival."""

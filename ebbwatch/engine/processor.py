@@ -35,6 +35,11 @@ class Outcome(IntEnum):
     REJECTED = 4
 
 
+# Takes a name and a proposal, and gives the first proposal that any partition made under that name. The answer never
+# changes by itself, so a processor that asks again after a crash still does the same.
+Agree = Callable[[str, str], str]
+
+
 @dataclass(frozen=True)
 class Setup:
     """What a stream is scored with. What the user gives wins over what the model recorded."""
@@ -42,6 +47,7 @@ class Setup:
     model: Model | None = None
     site_choices: dict[str, Any] = field(default_factory=dict)
     given_sensors: SensorMap | None = None
+    agree: Agree = field(default_factory=lambda: dict[str, str]().setdefault, compare=False, repr=False)
 
     @cached_property
     def site(self) -> Site:
@@ -66,7 +72,7 @@ class Effects:
 
 
 class Processor(ABC, Generic[E]):
-    """Scores one partition. It is deterministic, does no I/O, and remembers nothing outside `state`.
+    """Scores one partition. It is deterministic, does no I/O but `setup.agree`, and remembers nothing outside `state`.
 
     The same events must give the same state and alerts however they are cut into batches, and whether or not the
     processor is rebuilt from its saved state in between. A change of model builds a new processor on the same state.

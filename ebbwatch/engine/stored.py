@@ -18,7 +18,7 @@ from ebbwatch.state.store import PartitionId, Store
 
 
 class Setups:
-    """The Setup that a head names. Partitions with the same one share it."""
+    """The Setup that a checkpoint's metadata names. Partitions with the same one share it."""
 
     def __init__(self, store: Store) -> None:
         self.registry = Registry(store)
@@ -29,7 +29,7 @@ class Setups:
         if key not in self._known:
             model = self.registry.model(metadata.model) if metadata.model else None
             sensors = self.registry.sensors(metadata.sensors) if metadata.sensors else None
-            self._known[key] = Setup(model, metadata.site_choices, sensors)
+            self._known[key] = Setup(model, metadata.site_choices, sensors, self.registry.agree)
         return self._known[key]
 
     def reconcile_models(self, needed: set[str]) -> None:
@@ -84,4 +84,5 @@ def read_partitions(
     for partition_id in partition_ids or used_partitions(store, kind.stream.name):
         checkpoint = store.read(partition_id)
         if checkpoint.metadata:
-            yield Partition(kind, setups.of(Metadata.decode(checkpoint.metadata)), Changelog(checkpoint.log).state)
+            metadata = Metadata.decode(checkpoint.metadata)
+            yield Partition(kind, setups.of(metadata), Changelog(checkpoint.log).state, metadata.counts)

@@ -25,7 +25,7 @@ from ebbwatch.events.times import EARLIEST, LATEST, NEVER, NO_TIME, to_datetime
 from ebbwatch.events.timing import TOLERANCE_MS, is_simulated, why_ahead
 from ebbwatch.log.port import Messages
 from ebbwatch.state.changelog import Changelog
-from ebbwatch.state.metadata import ALERTS_QUEUE, ARCHIVE_QUEUE, FORWARD_QUEUE, Metadata, OutboxMessage
+from ebbwatch.state.metadata import ALERTS_QUEUE, ARCHIVE_QUEUE, FORWARD_QUEUE, Metadata, OutboxMessage, Parcel
 from ebbwatch.state.store import Checkpoint, Commit, PartitionId, Store, ViewChange
 
 log = logging.getLogger(__name__)
@@ -56,8 +56,7 @@ class Task(Generic[E]):
         self.partition_id, self.metadata, self.offset = partition_id, metadata, claim.offset
         self._epoch, self._revision = claim.epoch, claim.revision
         self._changelog = Changelog(claim.log)
-        self.partition = Partition(kind, setups.of(metadata), self._changelog.state)
-        self.partition.counts[:] = [metadata.counts.get(outcome, 0) for outcome in OUTCOMES]
+        self.partition = Partition(kind, setups.of(metadata), self._changelog.state, metadata.counts)
         self._alert_views = AlertViews(store, partition_id, metadata.open_alerts)
         self._views: list[ViewChange] = []
         self._outbox: dict[str, list[bytes]] = {}
@@ -283,7 +282,7 @@ class Task(Generic[E]):
             self.refresh()  # the views let go of them in the same commit
 
     def _forward(self, messages: Messages, position: int, time_ms: int, entity: str, message: bytes) -> None:
-        parcel = forwarding.Parcel(time_ms, forwarding.serial(messages, position), entity, msgspec.Raw(message))
+        parcel = Parcel(time_ms, forwarding.serial(messages, position), entity, msgspec.Raw(message))
         self._outbox.setdefault(FORWARD_QUEUE, []).append(msgspec.json.encode(parcel))
 
     def _emit(self, effects: Effects) -> None:

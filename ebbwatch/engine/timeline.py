@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ebbwatch.compiled import Ints, Rows, kernel, subkernel
-from ebbwatch.events.times import NEVER, NO_TIME, now_ms
+from ebbwatch.events.times import DAY, NEVER, NO_TIME, now_ms
 from ebbwatch.events.timing import TOLERANCE_MS, Timing
 from ebbwatch.state.metadata import Metadata
 
@@ -17,6 +17,9 @@ MOST_STRETCHES = 16  # in a partition. To make room, the two that are closest be
 LEAST_EVENTS = 20  # before a timeline has a rhythm by which to judge a gap
 UNUSUAL_SPACINGS = 10
 ROUTINE_GAPS = 3  # a feed that has had so many gaps of about some length may have another
+ENOUGH_RETURNS = 100  # to outweigh a tail of any size; a smaller tail needs only as many as it has events
+LARGEST_STRAY_SHARE = 0.25  # of the time that came before, gaps aside. A longer tail is real, like a next season.
+LONGEST_OUTAGE_MS = 30 * DAY
 
 STRETCH = np.dtype(
     [
@@ -24,7 +27,7 @@ STRETCH = np.dtype(
         ("last", "<i8"),
         ("events", "<i8"),  # readings of one instant count as one
         ("live", "?"),  # an event of it arrived at about its own time
-        ("left", "?"),  # since it last grew, the stream has gone on from an earlier time
+        ("returns", "<i8"),  # events that have gone on from an earlier time, since it last grew
     ]
 )
 
@@ -33,6 +36,7 @@ class StreamTime(NamedTuple):
     now: int  # the time that the stream has reached
     newest_event: int  # leaving out those with a wrong date
     wrong_from: int  # a partition whose watermark has come this far has followed a wrong date
+    strays: int = 0  # events with a wrong date
 
 
 @kernel
@@ -55,12 +59,12 @@ def note(stretches: Rows, size: int, time: int, timing: Timing) -> tuple[int, in
         is_latest = time > stretch["last"]
         stretch["first"], stretch["last"] = min(stretch["first"], time), max(stretch["last"], time)
         stretch["events"] += is_latest or timing.is_shared
-        stretch["left"] &= not is_latest
+        stretch["returns"] *= not is_latest
         return at - 1, size, is_latest
     for later in range(size, at, -1):
         stretches[later] = stretches[later - 1]
     stretch = stretches[at]
-    stretch["first"], stretch["last"], stretch["events"], stretch["live"], stretch["left"] = time, time, 1, False, False
+    stretch["first"], stretch["last"], stretch["events"], stretch["live"], stretch["returns"] = time, time, 1, False, 0
     return at, size + 1, True
 
 
@@ -76,7 +80,7 @@ def tidy(stretches: Rows, size: int, timing: Timing) -> int:
     kept, joined = stretches[closest], stretches[closest + 1]
     kept["last"], kept["events"] = max(kept["last"], joined["last"]), kept["events"] + joined["events"]
     kept["live"] |= joined["live"]
-    kept["left"] &= joined["left"]
+    kept["returns"] = min(kept["returns"], joined["returns"])
     for at in range(closest + 1, size):  # the row after the last is blank
         stretches[at] = stretches[at + 1]
     return size - 1
@@ -103,7 +107,7 @@ def union(parts: Iterable[Sequence[int]], timing: Timing) -> Rows:
     reached = np.maximum.accumulate(stretches["last"])
     starts = np.append(0, np.flatnonzero(stretches["first"][1:] - reached[:-1] > timing.gap_ms) + 1)
     joined: Rows = stretches[starts]
-    for name, combine in ("last", np.maximum), ("events", np.add), ("live", np.maximum), ("left", np.maximum):
+    for name, combine in ("last", np.maximum), ("events", np.add), ("live", np.maximum), ("returns", np.add):
         joined[name] = combine.reduceat(stretches[name], starts)
     return joined
 
@@ -127,10 +131,12 @@ def _first_stray(stretches: Rows, timing: Timing) -> int:
         if tail["live"].any() or (gaps[:at] > gap / 2).sum() >= ROUTINE_GAPS:
             continue
         # Scattered wrong dates span a long time with few events, and a burst has many events in a short time.
-        followed = min(last[-1] - first[at + 1], (tail["events"].sum() - 1) * spacing[at])
+        events = tail["events"].sum()
+        followed = min(last[-1] - first[at + 1], (events - 1) * spacing[at])
         # A tail that ends about now is seldom there by chance.
-        was_left = tail["left"][0] and followed < gap / 4 and age > timing.gap_ms
-        if was_left or (gap > timing.far_ms and followed < trial_ms(gap, timing) <= age):
+        was_left = tail["returns"][0] >= min(events, ENOUGH_RETURNS) and followed < gap / 4 and age > timing.gap_ms
+        is_small = followed <= LARGEST_STRAY_SHARE * (last - first)[: at + 1].sum()
+        if was_left or (is_small and gap > timing.far_ms and followed < trial_ms(gap, timing) <= age):
             return int(at + 1)
     return 0
 
@@ -138,14 +144,23 @@ def _first_stray(stretches: Rows, timing: Timing) -> int:
 def closing_time(times: Ints, timing: Timing) -> int:
     """Just after the last of a file's sorted times that is believed. A file may lie wholly in the future."""
     horizon = now_ms() + TOLERANCE_MS
-    return int(believed(stretches_of(times, timing), timing, horizon if times[0] <= horizon else NEVER)["last"][-1]) + 1
+    horizon, stretches = horizon if times[0] <= horizon else NEVER, stretches_of(times, timing)
+    real = believed(stretches, timing, horizon)
+    end = int(real["last"][-1])
+    # No more is to come that could prove a short tail. It is the end of an outage if the feed runs as it did before.
+    for first, last, events, *_ in stretches[len(real) :].tolist():
+        before, until, since, after = times.searchsorted([end - (last - first), end + 1, first, last + 1])
+        if events < 3 or first - end > LONGEST_OUTAGE_MS or last > horizon or 2 * (after - since) < until - before:
+            break
+        end = last
+    return end + 1
 
 
 def stream_time(all_metadata: Sequence[Metadata], timing: Timing) -> StreamTime:
-    """What the partitions' heads say together. A sparse partition cannot tell a wrong date from a quiet spell."""
+    """What the partitions' metadata say together. A sparse partition cannot tell a wrong date from a quiet spell."""
     used = [metadata for metadata in all_metadata if metadata.has_events]
     horizon = NEVER if used and all(metadata.simulated for metadata in used) else now_ms() + TOLERANCE_MS
-    parts = [metadata.timeline or [(metadata.last_event, metadata.last_event, 1, False, False)] for metadata in used]
+    parts = [metadata.timeline or [(metadata.last_event, metadata.last_event, 1, False, 0)] for metadata in used]
     stretches = union((stretch for part in parts for stretch in part if stretch[0] > NO_TIME), timing)
     real = believed(stretches, timing, horizon)
     newest = NO_TIME if not len(real) else int(real["last"][-1] if real["last"][-1] <= horizon else now_ms())
@@ -153,4 +168,5 @@ def stream_time(all_metadata: Sequence[Metadata], timing: Timing) -> StreamTime:
     reached = [
         metadata.clock for metadata in (all_metadata if timing.is_shared else used) if metadata.clock < wrong_from
     ]
-    return StreamTime(max([newest + (newest > NO_TIME), *reached]), newest, wrong_from)
+    strays = int(stretches["events"][len(real) :].sum())
+    return StreamTime(max([newest + (newest > NO_TIME), *reached]), newest, wrong_from, strays)

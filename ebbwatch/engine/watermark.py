@@ -23,6 +23,7 @@ _MARK = np.dtype(
     [
         ("now", "<i8"),
         ("live_since", "<i8"),  # the first event that arrived at about its own time
+        ("origin", "<i8"),  # the time of the first event to arrive
         ("stretches", "<i8"),
         # The run of events beyond the watermark. From its earliest, ordinary steps lead as far as its reach.
         ("run", "<i8"),
@@ -120,9 +121,12 @@ def _follow(
         at, size, is_latest = note(stretches, before, time, timing)
         if is_live:
             stretches[at]["live"], mark["live_since"] = True, min(mark["live_since"], time)
-        if is_latest and not is_history[row]:
+        if not before:
+            mark["origin"] = time
+        # A backfill, of what came before the stream began, says nothing against the stream's later times.
+        if is_latest and not is_history[row] and stretches[at]["last"] >= mark["origin"]:
             for later in range(at + 1, size):
-                stretches[later]["left"] = True
+                stretches[later]["returns"] += 1
         mark["stretches"] = size
         if not timing.is_shared and _has_come_back(mark, stretches, at, time, is_latest, timing):
             return row, time

@@ -15,7 +15,7 @@ OPEN_ALERTS = "open"  # the same, of those not yet resolved
 MARKS = "marks"  # what people have said about an alert
 SCORES = "scores"  # the orders processor's view, by customer
 
-# The lanes of the outbox that every stream has. Each route adds one.
+# The queues of the outbox that every stream has. Each route adds one.
 ALERTS_QUEUE = "alerts"
 ARCHIVE_QUEUE = "archive"  # rejects, scores and erasures
 FORWARD_QUEUE = "forward"  # events that belong on other partitions
@@ -26,13 +26,13 @@ class Metadata(msgspec.Struct):
     counts: dict[str, int] = {}  # events by outcome, since the partition began
     clock: int = NO_TIME  # the watermark
     last_event: int = NO_TIME  # the time of the newest event whose date the partition believes
-    timeline: list[tuple[int, int, int, bool, bool]] = []  # its stretches
+    timeline: list[tuple[int, int, int, bool, int]] = []  # its stretches
     simulated: bool = False  # every event so far has said that it is simulated
     forwarded: dict[int, int] = {}  # by the partition that it came from: the serial of the last forwarded event
-    model: str | None = None  # in use; an id in the catalogue
+    model: str | None = None  # in use; an id in the registry
     previous_model: str | None = None  # where a rollback goes
     launch_model: str | None = None  # the last that a worker was started with
-    sensors: str | None = None  # the map that a worker was started with; an id in the catalogue
+    sensors: str | None = None  # the map that a worker was started with; an id in the registry
     site_choices: dict[str, Any] = {}
     gauges: dict[str, dict[str, float]] = {}
     open_alerts: dict[str, int] = {}  # by kind
@@ -46,6 +46,11 @@ class Metadata(msgspec.Struct):
     def has_events(self) -> bool:
         applied = any(count for outcome, count in self.counts.items() if outcome != "rejected")
         return applied or self.last_event > NO_TIME
+
+    @property
+    def lacks_timeline(self) -> bool:
+        """Formats 1 and 2 have one only once they are loaded."""
+        return self.last_event > NO_TIME and not self.timeline
 
     @property
     def models(self) -> set[str]:
@@ -66,6 +71,15 @@ class Metadata(msgspec.Struct):
             )
         # An owner's next commit is in this format.
         return msgspec.convert(fields | {"format": FORMAT}, cls, str_keys=True)
+
+
+class Parcel(msgspec.Struct, array_like=True):
+    """A message in the queue of those to forward."""
+
+    time: int
+    serial: int  # rises along the log of the partition that it comes from
+    entity: str  # empty for a control, which goes back to its own partition
+    message: msgspec.Raw
 
 
 class OutboxMessage(msgspec.Struct, array_like=True):

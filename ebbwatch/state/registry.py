@@ -11,7 +11,7 @@ from ebbwatch.models.folder import Model
 from ebbwatch.state.metadata import Metadata
 from ebbwatch.state.store import PartitionId, Store
 
-MODELS = "models"
+MODELS, AGREED = "models", "agreed"
 
 # Neither ever changes, so each is loaded once for as long as a store is open.
 _LOADED: WeakKeyDictionary[Store, tuple[dict[str, Model], dict[str, SensorMap]]] = WeakKeyDictionary()
@@ -81,6 +81,16 @@ class Registry:
             self.add_model(model)
         for sensors in list(self._maps.values()):
             self.add_sensors(sensors)
+
+    def agree(self, name: str, proposal: str) -> str:
+        """The first proposal that was made under a name."""
+        return self._store.put_if_absent(AGREED, name, proposal.encode()).decode()
+
+    def agreed(self, name: str) -> str | None:
+        return value.decode() if (value := self._store.get(AGREED, name)) else None
+
+    def overrule(self, name: str, value: str) -> None:
+        self._store.put(AGREED, name, value.encode())
 
     def secret(self) -> str:
         """The namespace's key for hashing erased ids."""

@@ -14,6 +14,7 @@ from ebbwatch.engine.processor import Setup
 from ebbwatch.events.times import DAY, MINUTE, to_ms
 from ebbwatch.log.cluster import ensure_topic
 from ebbwatch.models.folder import Model
+from ebbwatch.offline.traffic.detect import detect
 from ebbwatch.state import open_store, queries
 from ebbwatch.streams.orders import queries as order_queries
 from ebbwatch.web.backend.revenue import revenue_forecast
@@ -56,6 +57,45 @@ def calm_export(shop, scored, cli, embedded_settings, tmp_path):
     produce(cli, calm, "orders", shop)
     drain(calm, setup=scored)
     return export(calm)
+
+
+def trade(first, days):
+    return strays([at(first, hour=hour) for hour in range(24 * days)]).with_columns(pl.col("order_id") + str(first))
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        pytest.param([pl.concat(trade(day, 18) for day in (-730, -365, 0))], id="a season a year"),
+        pytest.param([trade(300, 21), trade(0, 150)], id="a backfill"),
+        pytest.param([trade(0, 60), trade(72, 2), trade(60, 1)[:1]], id="a late order from before a closure"),
+    ],
+)
+def test_right_dates_are_not_taken_for_wrong_ones(parts, embedded_settings, cli):
+    for part in parts:
+        produce(cli, embedded_settings, "orders", part)
+        drain(embedded_settings)
+    assert export(embedded_settings)["orders"].sum() == sum(map(len, parts))
+
+
+def test_orders_that_are_left_out_for_their_dates_are_reported(embedded_settings, cli):
+    produce(cli, embedded_settings, "orders", pl.concat([trade(-700, 60), trade(0, 1)[:2]]))
+    drain(embedded_settings)
+    assert "2 orders lie far beyond" in cli("doctor", settings=embedded_settings).stdout
+    assert "2 orders lie far beyond" in cli("customers", "export", settings=embedded_settings).stderr
+
+
+def test_a_rewind_past_compacted_orders_leaves_scores_that_can_be_read(embedded_settings, cli, scored):
+    produce(cli, embedded_settings, "orders", simulate_shop(to_ms(at(0)), 600, customers=100).orders)
+    drain(embedded_settings, setup=scored)
+    cli("repair", "orders", "--to", at(30).date(), settings=embedded_settings)
+    assert all(row["value_at_risk"] is not None for row in view(embedded_settings))
+    assert export(embedded_settings)["value_at_risk"].is_finite().all()
+
+
+def test_the_readings_after_an_outage_at_the_end_of_a_file_are_scored():
+    readings = crash(calm(3), at(2, 11, 5)).filter((at(2, 2) > TIME) | during(at(2, 11), 25))
+    assert {INCIDENT, "feed.silent"} <= {alert.kind for alert in detect(readings, sensors=ROAD).alerts}
 
 
 @pytest.mark.parametrize(

@@ -64,8 +64,8 @@ def test_one_stalled_partition_turns_health_red(embedded_settings, monkeypatch):
     with running(settings) as worker, serving_metrics(None, [worker]) as url:
         until(lambda: status(url, "/readyz") == 200)
         with monkeypatch.context() as broken:
-            waiting = worker.source._local_log.waiting
-            broken.setattr(worker.source._local_log, "waiting", lambda: waiting() - {2})
+            waiting = worker.source._topic_rows.waiting
+            broken.setattr(worker.source._topic_rows, "waiting", lambda: waiting() - {2})
             send(settings, list("abcdefghijklmnop"))
             until(lambda: "Partitions [2]" in httpx.get(f"{url}/healthz").text)
             assert status(url, "/healthz") == status(url, "/readyz") == 503

@@ -10,11 +10,12 @@ import pytest
 import redis
 
 from devtools.samples import ARCHIVES
+from ebbwatch.events.times import to_ms
 from ebbwatch.log import open_publisher
 from ebbwatch.state import open_store
 from ebbwatch.streams.orders import queries as order_queries
 from tests.consumers.support import changed, counts, running
-from tests.support import drain
+from tests.support import drain, until
 
 
 @pytest.fixture
@@ -50,8 +51,8 @@ def test_repair_restores_the_scores_of_a_shop(poisoned, sample, cli, embedded_se
     assert "Run `ebbwatch repair orders`" in errors(cli, poisoned, "orders")
     files = []
     if not poisoned.kafka:  # the embedded log keeps nothing that has been read
-        assert "name your order files" in cli("repair", "orders", settings=poisoned).stderr
-        assert "name your order files" in errors(cli, poisoned, "orders")
+        assert "with your order files" in cli("repair", "orders", settings=poisoned).stderr
+        assert "with your order files" in errors(cli, poisoned, "orders")
         pl.read_ndjson(io.BytesIO(b"\n".join(before[:-2])), infer_schema_length=None).write_csv("history.csv")
         files = ["history.csv"]
     with running(poisoned) if poisoned.kafka else nullcontext():
@@ -82,3 +83,22 @@ def test_a_blinded_road_sees_again(by_command, poisoned, sample, cli):
     drain(poisoned, "traffic")
     assert counts(poisoned, "traffic")["applied"] - before["applied"] >= len(after) - (0 if by_command else 4)
     assert errors(cli, poisoned, "traffic") == ""
+
+
+def test_a_repair_takes_orders_from_a_file_and_from_the_topic_together(poisoned, sample, cli):
+    if not poisoned.kafka:
+        pytest.skip("The embedded log keeps nothing that has been read.")
+    orders = pl.read_ndjson(io.BytesIO(sample.read("orders.before.jsonl")), infer_schema_length=None)
+    orders[: len(orders) // 2].write_csv("first half.csv")
+    with running(poisoned):
+        assert cli("repair", "orders", "first half.csv", "--json", settings=poisoned).json()["left"] is None
+
+
+def test_a_consumer_that_starts_on_poisoned_state_goes_back_to_the_last_real_order(poisoned, sample):
+    last = max(
+        pl.read_ndjson(io.BytesIO(b"\n".join(sample.read("orders.before.jsonl").splitlines()[:-2])))["timestamp"]
+    )
+    last_ms = last if isinstance(last, int) else to_ms(last)
+    with running(poisoned) as worker:
+        until(lambda: worker.engine.owned and worker.engine.owned[0].partition.watermark.now < to_ms("2090-01-01"))
+        assert worker.engine.owned[0].partition.watermark.now >= last_ms

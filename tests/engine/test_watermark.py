@@ -85,4 +85,4 @@ def test_a_stream_is_at_the_newest_order_that_all_its_partitions_together_believ
         Metadata(clock=int(part[-1]), last_event=int(part[-1]), timeline=stretches_of(part, ORDER_TIMING).tolist())
         for part in parts
     ]
-    assert stream_time(all_metadata, ORDER_TIMING) == (ORDERS[-1] + 1, ORDERS[-1], wrong)
+    assert stream_time(all_metadata, ORDER_TIMING) == (ORDERS[-1] + 1, ORDERS[-1], wrong, 1)

@@ -49,7 +49,7 @@ def test_an_index_numbers_ids_as_a_dict_does(batches):
 
 def test_readings_are_keyed_by_road_where_there_is_a_map():
     sensors, ids = SensorMap([Sensor("a", "M1", 0), Sensor("b", "M1", 500)]), Texts.of(["b", "lone", "a"])
-    assert sensors.keys(ids) == ["M1", "lone", "M1"]
+    assert list(map(sensors.key, ids.to_list())) == ["M1", "lone", "M1"]
     assert sensors.partitions(ids, 32).tolist() == Texts.of(["M1", "lone", "M1"]).partitions(32).tolist()
 
 

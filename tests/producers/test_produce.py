@@ -18,20 +18,18 @@ from ebbwatch.engine.stored import read_partitions
 from ebbwatch.events.files import ReadOptions
 from ebbwatch.events.stream import STREAMS
 from ebbwatch.events.times import DAY, HOUR, SECOND, to_ms
-from ebbwatch.log.local import LocalLog
+from ebbwatch.log.local import LocalTopic
 from ebbwatch.producers import frames
 from ebbwatch.producers.frames import Pace
 from ebbwatch.producers.produce import produce
 from ebbwatch.state import open_store
-from ebbwatch.streams.orders.spec import Orders
-from ebbwatch.streams.traffic.spec import Readings
 
 START = to_ms("2024-03-04")
 
 
 def inbox_of(settings, stream):
     with open_store(settings) as store:
-        runs = [run for number in range(settings.partitions) for run in LocalLog(store, stream).read(number, 0)]
+        runs = [run for number in range(settings.partitions) for run in LocalTopic(store, stream).read(number, 0)]
     return [json.loads(message) for run in runs for message in run.messages]
 
 
@@ -42,7 +40,7 @@ def test_a_stream_ends_as_a_file_run_does(settings, drain, stream):
         frame, setup = roads.readings, Setup(given_sensors=roads.sensors)
     else:
         frame, setup = simulate_shop(START, 200, customers=200).orders, Setup()
-    kind, events = STREAMS[stream].processor(), (Readings if stream == "traffic" else Orders).of_frame(frame)
+    kind, events = STREAMS[stream].processor(), STREAMS[stream].of_frame(frame)
     expected = replay(kind, setup, events, settings.partitions)
 
     done = produce(

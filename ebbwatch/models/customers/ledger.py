@@ -1,4 +1,8 @@
-"""The order ledger. Each customer's entries form a list, newest first; after 400 days they fold into totals."""
+"""The order ledger, which says what is a repeat and which version of an order counts.
+
+Each account's entries form a list, newest first, and old ones are compacted into totals. Customers have an account
+each. Guests have a ledger of their own, in which an order's identity picks one of a fixed number of accounts.
+"""
 
 from typing import Any, NamedTuple
 
@@ -11,6 +15,7 @@ from ebbwatch.models.customers.days import local_day
 LEDGER_DAYS = 400
 SPAN = LEDGER_DAYS * DAY
 NONE = -1
+GUEST_ACCOUNTS = 251
 SHORT_LIST = 16  # a longer one is searched through `lookup`, so that a busy account costs no more than another
 
 # An entry takes 32 bytes. Its identity is a 52-bit hash, of which 20 bits share `stamp` with updated_at.
@@ -25,15 +30,21 @@ BLANK_ACCOUNT = {"newest": NONE, "finger": NONE}
 COMPACTED = np.dtype(
     [(name, "<i4") for name in ("orders", "purchase_days", "refunds")]
     + [(name, "<i8") for name in ("spend", "refunded", "first_purchase", "last_purchase", "through")]
-    + [("too_early", "?")]  # a wrong date folded recent orders; history that is loaded takes their place
+    + [("too_early", "?")]  # a wrong date compacted recent orders; history that is loaded takes their place
 )
 BLANK_COMPACTED = {"first_purchase": NO_TIME, "last_purchase": NO_TIME, "through": NO_TIME}
 
+# The first and last of a day's orders that were compacted. An old order outside these cannot repeat one of them, so
+# history can be loaded in any order. Days share a ring of rows, and sharing only widens a span, which is safe.
+COMPACTED_SPAN = np.dtype([("first", "<i8"), ("last", "<i8")])
+SPAN_DAYS = 4_096
+
 POOL = np.dtype([("used", "<i4"), ("free", "<i4")])  # entries ever used, and the first of those to use again
 
-# One day's takings, guests included. `purchases` counts only customers'.
+# One day's revenue, guests included. `purchases` counts only customers'.
 DAILY_REVENUE = np.dtype([("day", "<i4"), ("purchases", "<i4"), ("revenue", "<i8")])
 REVENUE_DAYS = 1_120
+GUEST_SPAN = (REVENUE_DAYS + 1) * DAY  # a guest's order is kept for as long as its day's revenue
 
 # What `book` did.
 ADDED, CHANGED, REPEATED, TOO_OLD = range(4)
@@ -48,9 +59,12 @@ class Ledger(NamedTuple):
     entries_dirty: Bools
     compacted: Rows
     compacted_dirty: Bools
+    spans: Rows
+    spans_dirty: Bools
     daily_revenue: Rows
     daily_revenue_dirty: Bools
     pool: Rows
+    pool_dirty: Bools
     lookup: Ints  # not saved: a hash table of long lists' entries; its last number is the room that is left
     midnights: Ints
 
@@ -62,6 +76,7 @@ class Postings(NamedTuple):
     time: Ints
     amount: Ints
     identity: Ints  # 0 where the order has no id
+    further_refund: Ints  # a second identity, for a refund with neither refund_id nor updated_at; otherwise 0
     updated: Ints
     history: Bools
 
@@ -72,26 +87,37 @@ def lookup_is_full(ledger: Ledger) -> bool:
 
 
 @inplace_kernel
-def book_all(ledger: Ledger, postings: Postings, results: Bytes, start: int) -> int:
-    """Book customers' orders with no clock, from row `start` until the lookup is full. Returns where it stopped."""
+def book_all(ledger: Ledger, guests: Ledger, postings: Postings, results: Bytes, start: int) -> int:
+    """Book orders with no watermark, from row `start` until a lookup is full. Returns where it stopped."""
     for row in range(start, len(results)):
-        if lookup_is_full(ledger):
+        if lookup_is_full(ledger) or lookup_is_full(guests):
             return row
-        results[row] = book(ledger, postings, row, np.int64(NO_TIME))  # type: ignore[arg-type]
+        results[row] = book(ledger, guests, postings, row, np.int64(NO_TIME))  # type: ignore[arg-type]
     return len(results)
 
 
 @subkernel
-def book(ledger: Ledger, postings: Postings, row: int, watermark: int) -> int:
-    """Enter one customer's order. Of several versions the same one wins, whichever arrives first."""
-    customer, time, amount = postings.customer[row], postings.time[row], postings.amount[row]
-    totals = ledger.compacted[customer]
-    is_compacted = time <= totals["through"]  # anything newer is either still in the ledger or new
+def book(ledger: Ledger, guests: Ledger, postings: Postings, row: int, watermark: int) -> int:
+    if postings.customer[row] != NONE:
+        return _enter(ledger, postings.customer[row], postings, row, watermark)
+    if not postings.identity[row] and not postings.amount[row]:
+        return ADDED
+    return _enter(guests, (postings.identity[row] or postings.time[row]) % GUEST_ACCOUNTS, postings, row, watermark)
+
+
+@subkernel
+def _enter(ledger: Ledger, customer: int, postings: Postings, row: int, watermark: int) -> int:
+    """Of an order's versions, the greatest updated_at wins, then the later time, and then the later arrival."""
+    time, amount = postings.time[row], postings.amount[row]
+    totals, span = ledger.compacted[customer], ledger.spans[time // DAY % SPAN_DAYS]
+    # Any other order is either still in the ledger or new.
+    is_compacted = time <= totals["through"] and span["first"] <= time <= span["last"]
     if is_compacted and not (totals["too_early"] and postings.history[row]):
         return TOO_OLD
-    identity = postings.identity[row]
+    identity = _identify(ledger, customer, postings, row)
     stamp = max(postings.updated[row], 0) << _STAMP_BITS | identity >> 32
     at = _find(ledger, customer, identity) if identity else NONE
+    is_customers = postings.customer[row] != NONE
     if at == NONE:
         at = _allocate(ledger)
         entry = ledger.entries[at]
@@ -105,13 +131,12 @@ def book(ledger: Ledger, postings: Postings, row: int, watermark: int) -> int:
         if is_compacted:
             _uncompact(ledger, customer, amount)
         else:
-            take(ledger, time, amount, np.int64(amount > 0), watermark)
+            _add_revenue(ledger, time, amount, np.int64(is_customers and amount > 0), watermark)
         return ADDED
 
     entry = ledger.entries[at]
     old_time, old_amount = entry["time"], entry["amount"]
-    wins_tie = abs(amount) > abs(old_amount) or (abs(amount) == abs(old_amount) and time < old_time)
-    if stamp < entry["stamp"] or (stamp == entry["stamp"] and not wins_tie):
+    if stamp < entry["stamp"] or (stamp == entry["stamp"] and time < old_time):
         return REPEATED
     entry["time"], entry["amount"], entry["stamp"] = time, amount, stamp
     ledger.entries_dirty[at] = True
@@ -120,14 +145,27 @@ def book(ledger: Ledger, postings: Postings, row: int, watermark: int) -> int:
         _link(ledger, customer, at)
     elif amount == old_amount:
         return REPEATED
-    take(ledger, old_time, -old_amount, -np.int64(old_amount > 0), watermark)
-    take(ledger, time, amount, np.int64(amount > 0), watermark)
+    _add_revenue(ledger, old_time, -old_amount, -np.int64(is_customers and old_amount > 0), watermark)
+    _add_revenue(ledger, time, amount, np.int64(is_customers and amount > 0), watermark)
     return CHANGED
 
 
 @subkernel
-def take(ledger: Ledger, time: int, amount: int, purchases: Any, watermark: int) -> None:
-    """Add to a day's takings. Days share a ring of rows, each kept by the day that is nearest to the clock."""
+def _identify(ledger: Ledger, customer: int, postings: Postings, row: int) -> Any:
+    """An order's first refund with no id is known by the order. One with another time or amount is a further refund."""
+    identity, further = postings.identity[row], postings.further_refund[row]
+    if not further:
+        return identity
+    first = _find(ledger, customer, identity)
+    if first == NONE:  # it may have been compacted, and have left a further one behind
+        return identity if _find(ledger, customer, further) == NONE else further
+    entry = ledger.entries[first]
+    return identity if entry["time"] == postings.time[row] and entry["amount"] == postings.amount[row] else further
+
+
+@subkernel
+def _add_revenue(ledger: Ledger, time: int, amount: int, purchases: Any, watermark: int) -> None:
+    """Add to a day's revenue. Days share a ring of rows, each kept by the day that is nearest to the watermark."""
     day = local_day(ledger.midnights, time)
     today = day if watermark == NO_TIME else watermark // DAY
     daily_revenue = ledger.daily_revenue[day % REVENUE_DAYS]
@@ -141,7 +179,7 @@ def take(ledger: Ledger, time: int, amount: int, purchases: Any, watermark: int)
 
 @subkernel
 def compact(ledger: Ledger, customer: int, before: int) -> int:
-    """Move a customer's entries before a time into their totals. Returns the time of the oldest that stays."""
+    """Move an account's entries before a time into their totals. Returns the time of the oldest that stays."""
     account, totals = ledger.accounts[customer], ledger.compacted[customer]
     kept, at = NONE, np.int64(account["newest"])
     while at != NONE and ledger.entries[at]["time"] >= before:
@@ -149,13 +187,15 @@ def compact(ledger: Ledger, customer: int, before: int) -> int:
     if at != NONE:
         _set_older(ledger, customer, kept, np.int64(NONE))
         account["finger"] = NONE
-        ledger.accounts_dirty[customer] = ledger.compacted_dirty[customer] = True
-        totals["too_early"] &= totals["through"] >= before  # or by now they would have been folded anyway
+        ledger.accounts_dirty[customer] = ledger.compacted_dirty[customer] = ledger.pool_dirty[0] = True
+        totals["too_early"] &= totals["through"] >= before  # or by now they would have been compacted anyway
     compacted_day, newer_day = local_day(ledger.midnights, totals["last_purchase"]), NONE
     while at != NONE:
         entry = ledger.entries[at]
         time, amount = entry["time"], entry["amount"]
         totals["through"] = max(totals["through"], time)
+        span, ledger.spans_dirty[time // DAY % SPAN_DAYS] = ledger.spans[time // DAY % SPAN_DAYS], True
+        span["first"], span["last"] = min(span["first"], time) if span["last"] else time, max(span["last"], time)
         if amount > 0:
             day = local_day(ledger.midnights, time)
             totals["purchase_days"] += day != newer_day and day != compacted_day
@@ -221,7 +261,7 @@ def _find(ledger: Ledger, customer: int, identity: int) -> Any:
 
 @subkernel
 def _index(ledger: Ledger, at: Any, count: Any) -> None:
-    """Put `count` entries of a list in the lookup. Folded entries are not taken out: they only stop matching."""
+    """Put `count` entries of a list in the lookup. Compacted entries stay there, and only stop matching."""
     size = len(ledger.lookup) - 1
     for _ in range(count):
         identity = _identity(ledger.entries[at])
@@ -236,7 +276,7 @@ def _index(ledger: Ledger, at: Any, count: Any) -> None:
 
 @subkernel
 def _allocate(ledger: Ledger) -> Any:
-    pool = ledger.pool[0]
+    pool, ledger.pool_dirty[0] = ledger.pool[0], True
     at = np.int64(pool["free"])
     if at != NONE:
         pool["free"] = ledger.entries[at]["older"]

@@ -49,7 +49,7 @@ PROFILE = np.dtype(
 
 
 def profiles_at(ledger: Ledger, customers: Ints, as_of: Ints | int) -> Rows:
-    """Only orders before `as_of` count. It must not be before the clock that last folded the ledger."""
+    """Only orders before `as_of` count. It must not be before an order that was compacted."""
     profiles = np.zeros(len(customers), PROFILE)
     profiles["as_of"] = as_of
     _describe_all(ledger, customers, profiles)
@@ -57,7 +57,7 @@ def profiles_at(ledger: Ledger, customers: Ints, as_of: Ints | int) -> Rows:
 
 
 def instants(ledger: Ledger, customers: Ints, watermark: int) -> Ints:
-    """When to score each customer: at the clock, or just after an order of theirs that is within a day ahead of it.
+    """When to score each customer: at the watermark, or just after an order of theirs that is within a day ahead of it.
 
     An order that is further ahead counts once the stream has reached it.
     """
@@ -71,6 +71,9 @@ def _instants(ledger: Ledger, customers: Ints, watermark: int, out: Ints) -> Int
         while at != NONE and watermark != NO_TIME and ledger.entries[at]["time"] > watermark + DAY:
             at = ledger.entries[at]["older"]
         out[item] = watermark if at == NONE else max(watermark, ledger.entries[at]["time"] + 1)
+        through = ledger.compacted[customers[item]]["through"]
+        if through != NO_TIME:  # a rewind may have gone back past it, and totals cannot be split
+            out[item] = max(out[item], through + 1)
     return out
 
 

@@ -10,7 +10,7 @@ from ebbwatch.engine.timeline import closing_time
 from ebbwatch.events.times import DAY
 from ebbwatch.events.timing import ORDER_TIMING
 from ebbwatch.models.customers.days import midnights
-from ebbwatch.models.customers.ledger import ADDED, CHANGED, REPEATED, Postings, book_all
+from ebbwatch.models.customers.ledger import ADDED, CHANGED, REPEATED, Postings
 from ebbwatch.models.customers.profiles import profiles_at
 from ebbwatch.state.tables import State
 from ebbwatch.streams.orders.books import Books
@@ -21,7 +21,7 @@ CLOSED_DAYS = 4  # a long weekend
 
 
 class History:
-    """The same books as a stream keeps, with no clock: nothing is folded, and nothing is too old."""
+    """The same books as a stream keeps, with no watermark: nothing is compacted, and nothing is too old."""
 
     def __init__(self, orders: OrderLog) -> None:
         self.log, self.site, self.end_ms = orders, orders.site, orders.end_ms
@@ -30,21 +30,20 @@ class History:
         events = ORDERS.of_frame(orders.frame)
         self._posted, _ = self.books.post(events, events.entity.fingerprints())
         # Customer by customer, so that each one's entries lie together in memory.
-        self.guests = self._posted.customer < 0
-        by_customer = np.sort(self._posted.customer << 32 | np.arange(len(events)))[self.guests.sum() :] & 0xFFFFFFFF
+        by_customer = np.sort(self._posted.customer << 32 | np.arange(len(events))) & 0xFFFFFFFF
         postings = Postings(*(column[by_customer] for column in self._posted))
-        results = np.empty(len(by_customer), np.uint8)
-        self.books.work(lambda start: book_all(self.books.ledger, postings, results, start), len(results))
+        guests = int((postings.customer < 0).sum())
+        results = self.books.book_all(postings)[guests:]
 
-        self.customer = postings.customer[results == ADDED]  # of each ledger entry
+        self.customer = postings.customer[guests:][results == ADDED]  # of each ledger entry
         entries = self.books.ledger.entries[: len(self.customer)]
         self.time, self.amount = entries["time"], entries["amount"]
-        tally = np.bincount(results, minlength=3).tolist()
+        outcomes = np.bincount(results, minlength=3).tolist()
         self.counts = {
-            "applied": tally[ADDED] + tally[CHANGED],
-            "duplicate": tally[REPEATED] + orders.duplicates,
+            "applied": outcomes[ADDED] + outcomes[CHANGED],
+            "duplicate": outcomes[REPEATED] + orders.duplicates,
             "late": 0,
-            "guest": int(self.guests.sum()),
+            "guest": guests,
             "rejected": orders.rejected,
         }
 
@@ -86,11 +85,11 @@ class History:
 
     def sales(self) -> pl.DataFrame:
         """Each order once, guests' too: `time`, local `day`, `customer` (-1 for a guest) and `amount`."""
-        posted, guests = self._posted, self.guests
+        guests = self.books.guests.entries[: self.books.guests.pool["used"][0]]
         columns = {
-            "time": np.concatenate([self.time, posted.time[guests]]),
-            "customer": np.concatenate([self.customer, posted.customer[guests]]),
-            "amount": np.concatenate([self.amount, posted.amount[guests]]) / self.money.unit,
+            "time": np.concatenate([self.time, guests["time"]]),
+            "customer": np.concatenate([self.customer, np.full(len(guests), -1)]),
+            "amount": np.concatenate([self.amount, guests["amount"]]) / self.money.unit,
         }
         days = np.searchsorted(midnights(self.site.timezone), columns["time"], side="right") - 1
         sales = pl.DataFrame(columns).with_columns(day=pl.Series(days, dtype=pl.Int32).cast(pl.Date))

@@ -1,19 +1,24 @@
-"""`customers load` and `erase`. Only a partition's owner writes its state, so both travel through the stream."""
+"""`customers load`, `erase` and `currency`. Only a partition's owner writes its state, so all travel in the stream."""
 
 from dataclasses import dataclass
 
 from ebbwatch.consumers.commands import submit, wait_for_commit
+from ebbwatch.consumers.rejects import replay_rejects
+from ebbwatch.engine.stored import stored_setup, used_partitions
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.controls import ERASE, Control
 from ebbwatch.events.files import ReadOptions, Source
 from ebbwatch.events.ids import MAX_ID_BYTES, clean_id
 from ebbwatch.events.times import now_ms
-from ebbwatch.log import open_publisher
+from ebbwatch.log import open_log, open_publisher
+from ebbwatch.models.customers.money import CODES, currency_code
 from ebbwatch.producers.frames import send_closing_tick, send_frame
 from ebbwatch.producers.produce import consumers_setup
 from ebbwatch.progress import Progress
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store, queries
+from ebbwatch.state.registry import Registry
+from ebbwatch.streams.orders.currency import CURRENCY, REJECTED_WORDS
 from ebbwatch.streams.orders.order_log import OrderLog
 from ebbwatch.streams.orders.processor import LOAD
 
@@ -50,6 +55,31 @@ def erase(settings: Settings, customer_id: str) -> bool:
     if not 0 < len(customer_id.encode()) <= MAX_ID_BYTES:
         raise EbbwatchError("Give the customer's id, as `ebbwatch customers export` lists it.")
     return submit(settings, "orders", Control(ERASE, customer_id))
+
+
+def set_currency(settings: Settings, named: str, rates: dict[str, float]) -> tuple[bool, int]:
+    """Correct the books' currency, and replay the orders that were rejected for being in it.
+
+    Returns whether it is committed yet, and how many were replayed.
+    """
+    if (code := currency_code(named)) not in CODES:
+        raise EbbwatchError(f"{named!r} is no ISO 4217 code. Give one such as EUR.")
+    with open_store(settings, create=False) as store:
+        partitions = [each.partition for each in used_partitions(store, "orders")]
+        if (fixed := (stored_setup(store, "orders").site.currency or code).upper()) != code:
+            raise EbbwatchError(
+                f"The consumer was given --currency {fixed}, or a model in it. To take orders in {code}, give it "
+                f"--rate {code}=N. To keep the books in {code}, start a new EBBWATCH_NAMESPACE."
+            )
+        Registry(store).overrule(CURRENCY, code)
+    details = {"currency": code, "rates": {currency_code(each): rate for each, rate in rates.items()}}
+    committed = submit(settings, "orders", Control(CURRENCY, details=details), partitions)
+    replayed, _ = replay_rejects(settings, "orders", f"{REJECTED_WORDS} {code}")
+    if replayed:
+        with open_store(settings) as store:
+            ends = open_log(settings, store).end_offsets("orders")
+        committed = wait_for_commit(settings, "orders", ends)
+    return committed, replayed
 
 
 def _outcomes(settings: Settings) -> dict[str, int]:

@@ -10,6 +10,8 @@ from ebbwatch.events.times import DAY, LATEST, MINUTE, NEVER, NO_TIME
 from ebbwatch.models.customers.ledger import (
     ADDED,
     CHANGED,
+    GUEST_ACCOUNTS,
+    GUEST_SPAN,
     NONE,
     SPAN,
     Ledger,
@@ -17,7 +19,6 @@ from ebbwatch.models.customers.ledger import (
     book,
     compact,
     lookup_is_full,
-    take,
 )
 from ebbwatch.models.customers.profiles import WINDOW_DAYS, describe
 from ebbwatch.models.customers.rules import LEAST_GAPS, USUAL, judge, patience_days, shop_pace
@@ -25,11 +26,13 @@ from ebbwatch.models.customers.rules import LEAST_GAPS, USUAL, judge, patience_d
 SLOT_MS = 10 * MINUTE
 SLOTS = DAY // SLOT_MS
 FRESH_MS = 7 * DAY  # an older order is booked, but it is too late to raise an alert
-# Churn alerts are rationed to a daily share of a partition's customers; the rest wait their turn.
+# Churn alerts are limited to a daily share of a partition's customers; the rest wait their turn.
 DAILY_SHARE, LONGEST_WAIT_MS, ALERTS_AT_ONCE = 0.01, 2 * DAY, 4
 # While the whole shop is silent, nobody is overdue until this many times their patience, and then at a trickle.
 SILENT_PATIENCE, SILENT_DAILY_SHARE, SILENT_LONGEST_WAIT_MS = 4, 0.001, 14 * DAY
-LEAP_MS = SPAN - max(WINDOW_DAYS) * DAY  # folding early by less than this changes no window
+LEAP_MS = SPAN - max(WINDOW_DAYS) * DAY  # compacting early by less than this changes no window
+LOADING_MS = 35 * DAY  # for so long after a load nothing is compacted, as more files may cover the same days
+GUEST_SLICES = 32 * SLOTS  # between compactions of the guests' ledger
 GUEST = 4  # beside what `book` returns
 
 # Each slice of the day has a chain of customers. Its links are small, so that passing over them is cheap.
@@ -45,23 +48,15 @@ SWEEP = np.dtype(
         ("ration_spent_until", "<i8"),
         ("trickle_spent_until", "<i8"),
         ("quiet_until", "<i8"),  # the end of loaded history
-        # Folding cannot be undone, so time that the clock has leapt over does not age an order until `leapt_until`.
+        # Compaction cannot be undone, so time that the watermark leapt over ages no order until `leapt_until`.
         ("clock", "<i8"),
         ("leapt", "<i8"),
         ("leapt_until", "<i8"),
-        # Guests have no ledger. These spans keep a file that is loaded again from adding to the takings again.
-        ("guests_loaded_before", "<i8"),
-        ("guests_loaded", "<i8"),
-        ("first_live_guest", "<i8"),
-        ("last_live_guest", "<i8"),  # only from format 1, which kept no record of the guests a week before it
-        ("guests_seen", "<i8"),
+        ("loading_until", "<i8"),
+        ("guests_loaded", "<i8"),  # formats 1 and 2 counted guests' orders up to this time, and kept no record of them
     ]
 )
-BLANK_SWEEP = {"next": NEVER, "visiting": NONE, "first_live_guest": NEVER} | dict.fromkeys(
-    ("quiet_until", "clock", "guests_loaded_before", "guests_loaded", "last_live_guest"), NO_TIME
-)
-GUEST_ORDER = np.dtype([("identity", "<i8")])  # a ring of the latest, so that an update counts once if its day moves
-GUEST_ORDERS = 1_024
+BLANK_SWEEP = {"next": NEVER, "visiting": NONE, "quiet_until": NO_TIME, "clock": NO_TIME, "guests_loaded": NO_TIME}
 
 # What the loop tells the processor, which words the alerts.
 OVERDUE, RETURNED, GONE, UNUSUAL, MORE_UNUSUAL, SETTLED = range(6)
@@ -81,8 +76,6 @@ class Rules(NamedTuple):
     slots_dirty: Bools
     stale: Bools  # the customer's row in the view is out of date
     stale_dirty: Bools
-    guests: Ints
-    guests_dirty: Bools
     sweep: Rows
     notices: Rows
     profiles: Rows  # blank; beside each OVERDUE notice, the customer at that time
@@ -93,34 +86,42 @@ class Rules(NamedTuple):
 
 @inplace_kernel
 def run(
-    ledger: Ledger, rules: Rules, postings: Postings, hashes: Ints, watermarks: Ints, results: Bytes, start: int
+    ledger: Ledger,
+    guests: Ledger,
+    rules: Rules,
+    postings: Postings,
+    hashes: Ints,
+    watermarks: Ints,
+    results: Bytes,
+    start: int,
 ) -> int:
-    """Work from row `start`; a clock beyond the last posting only fires timers.
+    """Work from row `start`; a watermark beyond the last posting only fires timers.
 
-    Returns the row to go on from, which is before the end if the notices or the ledger's lookup are full.
+    Returns the row to go on from, which is before the end if the notices or a ledger's lookup are full.
     """
     sweep = rules.sweep[0]
     for row in range(start, len(watermarks)):
         watermark, is_order = watermarks[row], row < len(results)
-        if not sweep["started"]:  # from the earliest order, though the clock may be set only later
+        if not sweep["started"]:  # from the earliest order, though the watermark may come later
             first = min(NEVER if watermark == NO_TIME else watermark, postings.time[row] if is_order else NEVER)
             sweep["next"], sweep["started"] = min(sweep["next"], (first // SLOT_MS + 1) * SLOT_MS), watermark != NO_TIME
             sweep["leapt"], sweep["leapt_until"] = LATEST, watermark + SPAN  # the first time is a leap from nowhere
         _note_leap(sweep, watermark)
-        if watermark >= sweep["next"] and not _sweep(ledger, rules, watermark, is_order and postings.history[row]):
+        is_history = is_order and postings.history[row]
+        if watermark >= sweep["next"] and not _sweep(ledger, guests, rules, watermark, is_history):
             return row
         if not is_order:
             continue
-        if _full(rules) or lookup_is_full(ledger):
+        if _full(rules) or lookup_is_full(ledger) or lookup_is_full(guests):
             return row
-        if postings.customer[row] == NONE:
+        is_guest = postings.customer[row] == NONE
+        if is_guest and postings.time[row] <= sweep["guests_loaded"]:
             results[row] = GUEST
-            if postings.amount[row] and _is_new_guest(rules, postings, row, watermark):
-                take(ledger, postings.time[row], postings.amount[row], np.int64(0), watermark)
-        else:
-            results[row] = result = book(ledger, postings, row, watermark)
-            if result in (ADDED, CHANGED):
-                _apply_rules(rules, postings, row, hashes[row] % SLOTS, result == ADDED, watermark)
+            continue
+        result = book(ledger, guests, postings, row, watermark)
+        results[row] = GUEST if is_guest else result
+        if not is_guest and result in (ADDED, CHANGED):
+            _apply_rules(rules, postings, row, hashes[row] % SLOTS, result == ADDED, watermark)
     return len(watermarks)
 
 
@@ -128,9 +129,8 @@ def rewind(sweep: Any, watermark: int) -> None:
     sweep["next"] = min(sweep["next"], (watermark // SLOT_MS + 1) * SLOT_MS)
     sweep["leapt"] = max(sweep["leapt"] - max(sweep["clock"] - watermark, 0), 0)
     sweep["leapt_until"] = min(sweep["leapt_until"], watermark + SPAN)
-    for name in "clock", "ration_spent_until", "trickle_spent_until", "quiet_until":
-        sweep[name] = min(sweep[name], watermark)
-    for name in "guests_loaded", "guests_loaded_before", "last_live_guest":
+    sweep["loading_until"] = min(sweep["loading_until"], watermark + LOADING_MS)
+    for name in "clock", "ration_spent_until", "trickle_spent_until", "quiet_until", "guests_loaded":
         sweep[name] = min(sweep[name], watermark)
 
 
@@ -141,28 +141,6 @@ def _note_leap(sweep: Any, watermark: int) -> None:
     elif watermark >= sweep["leapt_until"]:
         sweep["leapt"] = 0
     sweep["clock"] = watermark
-
-
-@subkernel
-def _is_new_guest(rules: Rules, postings: Postings, row: int, watermark: int) -> bool:
-    sweep, time, identity = rules.sweep[0], postings.time[row], postings.identity[row]
-    if postings.history[row]:
-        reached = min(time, max(watermark + DAY, sweep["quiet_until"]))  # a stray year must not close the span
-        sweep["guests_loaded"] = max(sweep["guests_loaded"], reached)
-        return bool(sweep["guests_loaded_before"] < time < sweep["first_live_guest"])
-    if time <= max(sweep["guests_loaded"], sweep["last_live_guest"] - FRESH_MS):
-        return False
-    if identity:
-        repeats = 0
-        for at in range(GUEST_ORDERS):
-            repeats += rules.guests[at] == identity
-        if repeats:
-            return False
-        at = sweep["guests_seen"] % GUEST_ORDERS
-        rules.guests[at], rules.guests_dirty[at] = identity, True
-        sweep["guests_seen"] += 1
-    sweep["first_live_guest"] = min(sweep["first_live_guest"], time)
-    return True
 
 
 @subkernel
@@ -202,7 +180,7 @@ def _apply_rules(rules: Rules, postings: Postings, row: int, slot: int, is_new: 
         due = NO_TIME
     elif rule_state["orders"] > LEAST_GAPS:
         due = min(due, time + int(min(max(rules.least_silence_days * DAY, 2 * rule_state["gap_ms"]), SPAN)))
-    # Only a purchase that the clock has reached puts the next visit off.
+    # Only a purchase that the watermark has reached puts the next visit off.
     link["due"] = _slice(due) if amount > 0 and time <= watermark else min(link["due"], _slice(due))
 
 
@@ -218,7 +196,7 @@ def _slice(time: int) -> int:
 
 
 @subkernel
-def _sweep(ledger: Ledger, rules: Rules, watermark: int, history: bool) -> bool:
+def _sweep(ledger: Ledger, guests: Ledger, rules: Rules, watermark: int, history: bool) -> bool:
     """Visit the slices that are due. False if the notices filled up first."""
     sweep = rules.sweep[0]
     sweep["next"] = max(sweep["next"], (watermark - 2 * SPAN) // SLOT_MS * SLOT_MS)  # a leap of decades takes no longer
@@ -235,6 +213,9 @@ def _sweep(ledger: Ledger, rules: Rules, watermark: int, history: bool) -> bool:
                     return False
                 _visit(ledger, rules, customer, now, history or now <= sweep["quiet_until"])
             customer = link["next"]
+        if number % GUEST_SLICES == 0 and now >= sweep["loading_until"]:
+            for account in range(GUEST_ACCOUNTS):
+                compact(guests, account, now - sweep["leapt"] - GUEST_SPAN)
         sweep["next"], sweep["visiting"] = now + SLOT_MS, NONE
     return True
 
@@ -243,11 +224,12 @@ def _sweep(ledger: Ledger, rules: Rules, watermark: int, history: bool) -> bool:
 def _visit(ledger: Ledger, rules: Rules, customer: Any, now: int, quiet: bool) -> None:
     rule_state = rules.rule_states[customer]
     rules.rule_states_dirty[customer] = rules.links_dirty[customer] = True
-    # While a load is under way nothing is folded, or the rest of an old day's orders would be refused.
-    leapt = rules.sweep[0]["leapt"]
-    if rule_state["fold_at"] + leapt < now and not rule_state["loaded"]:
+    leapt, loading_until = rules.sweep[0]["leapt"], rules.sweep[0]["loading_until"]
+    # While history is coming in nothing is compacted, or the rest of an old day's orders would be refused.
+    if rule_state["fold_at"] + leapt < now and now >= loading_until and not rule_state["loaded"]:
         rule_state["fold_at"] = min(compact(ledger, customer, now - leapt - SPAN) + SPAN, NEVER)
     due = min(rule_state["fold_at"] + leapt, max(rule_state["fold_at"], rules.sweep[0]["leapt_until"]))
+    due = max(due, loading_until)
     if rule_state["unusual_cause"] != USUAL:
         if now >= rule_state["unusual_at"] + DAY:
             _notice(rules, np.int64(SETTLED), customer, now, rule_state["unusual_at"])["cause"] = rule_state[
@@ -270,12 +252,12 @@ def _check_silence(ledger: Ledger, rules: Rules, customer: Any, now: int, quiet:
     profile["as_of"] = now
     describe(ledger, customer, rules.profiles, item)
     last = profile["last_purchase"]
-    # An order ahead of the clock does not count yet, but it will change the answer.
+    # An order ahead of the watermark does not count yet, but it will change the answer.
     newest = ledger.accounts[customer]["newest"]
     again = now if newest != NONE and ledger.entries[newest]["time"] >= now else NEVER
 
     if rule_state["churn_open"]:
-        returned = last > rule_state["silent_since"]  # with a purchase that was booked ahead of the clock
+        returned = last > rule_state["silent_since"]  # with a purchase that was booked ahead of the watermark
         if returned or now >= last + SPAN:
             rule_state["churn_open"], when = False, max(last, rule_state["overdue_at"]) if returned else now
             _notice(rules, RETURNED if returned else GONE, customer, when, rule_state["overdue_at"])

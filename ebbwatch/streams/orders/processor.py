@@ -1,7 +1,6 @@
 """The orders processor: keeps the books, raises customer alerts, and keeps the scores view up to date."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
@@ -15,17 +14,17 @@ from ebbwatch.events.ids import clean_id
 from ebbwatch.events.index import ABSENT
 from ebbwatch.events.times import EARLIEST, LATEST, NEVER, NO_TIME
 from ebbwatch.models.customers.ledger import LEDGER_DAYS, NONE, TOO_OLD, Postings
-from ebbwatch.models.customers.money import Money, currency_code
+from ebbwatch.models.customers.money import CODES, Money, currency_code
 from ebbwatch.models.customers.profiles import PROFILE
 from ebbwatch.models.customers.rules import BLANK_RULE_STATE, RULE_STATE, USUAL
 from ebbwatch.models.customers.scorer import Scorer
 from ebbwatch.state.store import ViewChange
 from ebbwatch.state.tables import State
-from ebbwatch.streams.orders import loop
-from ebbwatch.streams.orders.books import Books, blanked
+from ebbwatch.streams.orders import currency, loop
+from ebbwatch.streams.orders.books import emptied
 from ebbwatch.streams.orders.erasures import Erasures
 from ebbwatch.streams.orders.formatter import CHURN_RISK, UNUSUAL_ORDER, Formatter
-from ebbwatch.streams.orders.guests import forget_old_guests, repeated_guests
+from ebbwatch.streams.orders.migration import open_books
 from ebbwatch.streams.orders.spec import ORDERS, Orders
 from ebbwatch.streams.orders.view import ScoresView
 
@@ -33,14 +32,14 @@ LOAD = "load"  # a control that precedes history; `time` is where it ends, and `
 NOTICES = 128
 TOO_OLD_WORDS = f"over {LEDGER_DAYS} days old"
 TOO_OLD_REASON = (
-    f"The order is {TOO_OLD_WORDS}, and no newer than those that were folded into its customer's totals, "
+    f"The order is {TOO_OLD_WORDS}, and lies among orders that were compacted into totals, "
     "so it cannot be checked for a repeat."
 )
 
 # By what the loop returns: added, changed, repeated, too old, guest.
 _OUTCOMES = np.array([Outcome.APPLIED, Outcome.APPLIED, Outcome.DUPLICATE, Outcome.REJECTED, Outcome.GUEST], np.uint8)
 _NOTHING = np.zeros(0, np.int64)
-_NO_POSTINGS = Postings(_NOTHING, _NOTHING, _NOTHING, _NOTHING, _NOTHING, np.zeros(0, np.bool_))
+_NO_POSTINGS = Postings(_NOTHING, _NOTHING, _NOTHING, _NOTHING, _NOTHING, _NOTHING, np.zeros(0, np.bool_))
 
 
 class OrdersProcessor(Processor[Orders]):
@@ -50,8 +49,9 @@ class OrdersProcessor(Processor[Orders]):
         super().__init__(state, setup)
         self.scorer = setup.model.parsed(Scorer.of) if setup.model else None
         if self.scorer:
-            self.scorer.check_currency(Money.of(setup.site, state.facts.get("currency", "")))
-        self.books = Books(state, setup.site)
+            self.scorer.check_currency(Money.of(setup.site, currency_code(state.facts.get("currency", ""))))
+        self.books = open_books(state, setup.site)
+        self._has_shared_currency = False
         model_id = setup.model.id if setup.model else None
         self._formatter = Formatter(self.books, self.scorer, model_id)
         self._view = ScoresView(state, self.books, self.scorer, model_id, setup.site.timezone)
@@ -60,8 +60,6 @@ class OrdersProcessor(Processor[Orders]):
         self._links = state.table("links", loop.LINK, next=NONE, due=loop.NOT_DUE)
         self._slots = state.table("slots", loop.SLOT, first=NONE)
         self._sweep = state.table("sweep", loop.SWEEP, **loop.BLANK_SWEEP)
-        self._guests = state.table("guests", loop.GUEST_ORDER)
-        self._guests.reserve(loop.GUEST_ORDERS)
         self._slots.reserve(loop.SLOTS)
         self._sweep.reserve(1)
         self._reserve()
@@ -75,16 +73,16 @@ class OrdersProcessor(Processor[Orders]):
             state.facts["watched_with"] = model_id
 
     def process(self, events: Orders, watermark: Ints) -> Effects:
-        if self._erasures and (erased := self._erasures.among(events.entity, self.books.customers)).any():
-            # A guest with no amount: a replay of their orders must not add to the takings again.
-            amounts, currencies = np.where(erased, 0, events.amount_micros), blanked(events.currency, erased)
-            events = replace(events, entity=blanked(events.entity, erased), amount_micros=amounts, currency=currencies)
-        if first := self.books.first_currency(events):
-            row, currency = first
-            before = self._process(events[:row], watermark[:row])
-            self._adopt(currency)
-            return before + self._process(events[row:], watermark[row:])
-        return self._process(events, watermark)
+        if self._erasures:  # a replay of an erased customer's orders must not add to the revenue again
+            events = emptied(events, self._erasures.among(events.entity, self.books.customers))
+        if self.books.money.currency:
+            return self._process(events, watermark)
+        effects, done = Effects(), 0
+        for row, code in currency.first_uses(events):
+            effects, done = effects + self._process(events[done:row], watermark[done:row]), row
+            if self._propose(code):
+                break
+        return effects + self._process(events[done:], watermark[done:])
 
     def advance(self, watermark: int) -> Effects:
         return Effects(self._run(None, _NO_POSTINGS, _NOTHING, np.array([watermark]), np.zeros(0, np.uint8)))
@@ -124,9 +122,11 @@ class OrdersProcessor(Processor[Orders]):
                 raise EbbwatchError("A load's time must be in milliseconds, between 1971 and 2199.")
             sweep, self._sweep.dirty[0] = self._sweep.rows[0], True
             sweep["quiet_until"] = max(sweep["quiet_until"], control.time)
-            sweep["guests_loaded_before"] = sweep["guests_loaded"]
-            if not self.books.money.currency and isinstance(currency := control.details.get("currency"), str):
-                self._adopt(currency.upper())  # on every partition, whether or not the history has an order for it
+            sweep["loading_until"] = max(sweep["quiet_until"], watermark) + loop.LOADING_MS
+            if not self.books.money.currency and isinstance(code := control.details.get("currency"), str):
+                self._propose(code.upper())  # on every partition, whether or not the history has an order for it
+        elif control.action == currency.CURRENCY:
+            self._correct_currency(control)
         else:
             return super().control(control, watermark)
         return Effects()
@@ -142,65 +142,84 @@ class OrdersProcessor(Processor[Orders]):
         return {"customers": {"total": float(self._sweep.rows["customers"][0])}} | self._view.gauges(watermark)
 
     def _process(self, events: Orders, watermark: Ints) -> Effects:
+        if not self._has_shared_currency:
+            self._has_shared_currency = currency.share(self.setup.agree, self.books.money, events)
         hashes = events.entity.fingerprints()
         postings, lacking = self.books.post(events, hashes)
-        postings.amount[repeated_guests(self.state, postings, watermark)] = 0
         results = np.empty(len(events), np.uint8)
         effects = Effects(self._run(events, postings, hashes, watermark, results), _OUTCOMES[results])
         if (refused := lacking | (results == TOO_OLD)).any():
             effects.outcomes[refused] = Outcome.REJECTED
             for row in np.flatnonzero(refused).tolist():
-                effects.reasons[row] = self._no_rate(events, row) if lacking[row] else TOO_OLD_REASON
+                effects.reasons[row] = (
+                    currency.why_rejected(self.books.money, events.currency.text(row))
+                    if lacking[row]
+                    else TOO_OLD_REASON
+                )
         return effects
 
     def _run(
         self, events: Orders | None, postings: Postings, hashes: Ints, watermarks: Ints, results: Bytes
     ) -> list[Alert]:
-        rule_states, links, slots, marks, alerts = self._rule_states, self._links, self._slots, self._view.marks, []
+        alerts: list[Alert] = []
         self._reserve()
         self._sweep.dirty[0] = True
         parameters = self.scorer.parameters if self.scorer else None
         rules = loop.Rules(
-            *(rule_states.rows, rule_states.dirty, links.rows, links.dirty, slots.rows, slots.dirty),
-            *(marks.rows.view(np.bool_), marks.dirty, self._guests.rows.view(np.int64), self._guests.dirty),
-            *(self._sweep.rows, self._notices, self._profiles, self._noticed),
+            rule_states=self._rule_states.rows,
+            rule_states_dirty=self._rule_states.dirty,
+            links=self._links.rows,
+            links_dirty=self._links.dirty,
+            slots=self._slots.rows,
+            slots_dirty=self._slots.dirty,
+            stale=self._view.marks.rows.view(np.bool_),
+            stale_dirty=self._view.marks.dirty,
+            sweep=self._sweep.rows,
+            notices=self._notices,
+            profiles=self._profiles,
+            noticed=self._noticed,
             least_silence_days=parameters.churn_days / 2 if parameters else math.inf,
             worth_keeping=float(parameters.worth_keeping * self.books.money.unit) if parameters else math.inf,
         )
 
         def step(start: int) -> int:
-            reached = loop.run(self.books.ledger, rules, postings, hashes, watermarks, results, start)
+            reached = loop.run(
+                self.books.ledger, self.books.guests, rules, postings, hashes, watermarks, results, start
+            )
             if count := int(self._noticed[0]):
                 self._noticed[0] = 0
                 alerts.extend(self._formatter.alerts(self._notices[:count], self._profiles[:count], events))
             return reached
 
         self.books.work(step, len(watermarks))
-        if len(watermarks):
-            forget_old_guests(self.state, int(watermarks[-1]))
         return alerts
 
     def _reserve(self) -> None:
         for table in self._rule_states, self._links, self._view.marks:
             table.reserve(len(self.books.customers))
 
-    def _adopt(self, currency: str) -> None:
+    def _propose(self, code: str) -> bool:
+        if agreed := currency.propose(self.setup.agree, self.books, code):
+            self._set_currency(agreed)
+        return bool(agreed)
+
+    def _correct_currency(self, control: Control) -> None:
+        code, rates = control.details.get("currency"), control.details.get("rates")
+        rate = rates.get(self.books.money.currency, 1.0) if isinstance(rates, dict) else None
+        if not isinstance(code, str) or code not in CODES or not isinstance(rate, int | float) or rate <= 0:
+            raise EbbwatchError("To correct the currency, run `ebbwatch customers currency CODE`.")
+        Money.of(self.setup.site, code)  # or the next start would refuse these books
+        if code != self.books.money.currency:
+            self._set_currency(code, rate)
+
+    def _set_currency(self, code: str, rate: float = 1.0) -> None:
         unit = self.books.money.unit
-        self.books.adopt(currency)
-        if shift := math.log(self.books.money.unit / unit):
+        self.books.set_currency(code, rate)
+        if shift := math.log(rate * self.books.money.unit / unit):
             known = self._rule_states.rows["orders"] > 0
             self._rule_states.dirty |= known
             for name in "mean", "largest":
                 self._rule_states.rows[name][known] += shift
-
-    def _no_rate(self, events: Orders, row: int) -> str:
-        code, books = currency_code(events.currency, row)[:10], self.books.money
-        if code in books.rates:
-            return f"The amount is too large once it is converted into {books.currency}. Check the rate for {code}."
-        return (
-            f"The order is in {code} and the books are in {books.currency}. Start the consumer with "
-            f"--currency {books.currency} --rate {code}=N, then run `ebbwatch rejects replay`."
-        )
 
     def _erase(self, customer_id: str, key: object) -> None:
         if not customer_id or not isinstance(key, str) or not key:

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 import polars as pl
 
+from ebbwatch.consumers.repair import strays
 from ebbwatch.engine.stored import partition_of, read_partitions
 from ebbwatch.engine.timeline import stream_time
 from ebbwatch.errors import EbbwatchError
@@ -18,7 +19,9 @@ from ebbwatch.events.timing import ORDER_TIMING
 from ebbwatch.models.customers.segments import ACTIONS
 from ebbwatch.state import queries
 from ebbwatch.state.metadata import SCORES
+from ebbwatch.state.registry import Registry
 from ebbwatch.state.store import PartitionId, Store
+from ebbwatch.streams.orders.currency import CURRENCY
 from ebbwatch.streams.orders.processor import OrdersProcessor
 from ebbwatch.streams.orders.rows import customer_rows, ranked
 from ebbwatch.streams.orders.spec import ORDERS
@@ -32,12 +35,14 @@ def processors(store: Store, partition_ids: list[PartitionId] | None = None) -> 
 
 
 def export(store: Store, reasons: bool = False) -> pl.DataFrame:
-    """The rows of `score`, at the stream's clock and with the model that its consumers use."""
+    """The rows of `score`, at the stream's time and with the model that its consumers use."""
     now = shop_time(store)
+    if left_out := strays(store, ORDERS.name):
+        log.warning("%s", left_out)
     parts = [customer_rows(each.books, each.scorer, now, reasons) for each in processors(store)]
     if not parts:
         raise EbbwatchError("No orders have been consumed yet. Run `ebbwatch consume orders`.")
-    customers = pl.concat(parts)
+    customers = pl.concat(parts).with_columns(pl.col("currency").fill_null(pl.lit(currency(store), pl.String)))
     if len(currencies := customers["currency"].drop_nulls().unique().sort()) > 1:
         log.warning("%s Each row's amounts are in its `currency`.", mixed_currencies(currencies.to_list()))
     return ranked(customers)
@@ -54,7 +59,7 @@ def explain(store: Store, customer_id: str) -> dict[str, Any]:
         ):
             entries = books.orders_of(customer)[["time", "amount"]].tolist()
             ledger = [{"timestamp": to_datetime(time), "amount": amount / books.money.unit} for time, amount in entries]
-            return rows.row(0, named=True) | {"ledger": ledger}
+            return rows.row(0, named=True) | {"currency": books.money.currency or currency(store), "ledger": ledger}
     raise EbbwatchError(f"There is no customer {customer_id!r}. `ebbwatch customers export` lists the ids.")
 
 
@@ -72,14 +77,19 @@ def segment_sizes(store: Store) -> pl.DataFrame:
     return pl.DataFrame({"segment": list(ACTIONS), "customers": customers, "action": list(ACTIONS.values())})
 
 
+def currency(store: Store) -> str | None:
+    """A partition that has had no order that names it does not know it."""
+    return Registry(store).agreed(CURRENCY)
+
+
 def shop_time(store: Store) -> int:
     return stream_time(queries.read_metadata(store, "orders"), ORDER_TIMING).now
 
 
 def mixed_currencies(currencies: list[str]) -> str:
     return (
-        f"With no currency set, partitions keep their books in {' and '.join(currencies)}. "
-        "Start a new EBBWATCH_NAMESPACE with --currency and a --rate for each other currency."
+        f"Partitions keep their books in {' and '.join(currencies)}. "
+        "Run `ebbwatch customers currency CODE`, with a --rate for each other currency."
     )
 
 

@@ -34,15 +34,13 @@ class Compactions:
             "wrong. Run `ebbwatch repair orders`, with your order files unless Kafka still has those orders."
         )
 
-    def mend(self, settings: Settings, files: Source | None, options: ReadOptions | None) -> int:
-        """Load the orders again as history, from the files or else from the topic, and replay those it refused."""
-        if files:
-            resent = load(settings, files, options).sent
-        else:
-            partition_ids = used_partitions(self._store, ORDERS.name)
-            orders = [(each.partition, order) for each in partition_ids for order in self._in_topic(settings, each)]
-            append(settings, ORDERS.name, orders)
-            resent = len(orders)
+    def mend(self, settings: Settings, files: "Source | None", options: ReadOptions | None) -> int:
+        """Load the orders again as history, from the files and the topic, and replay those that were rejected."""
+        resent = load(settings, files, options).sent if files else 0
+        partition_ids = used_partitions(self._store, ORDERS.name)
+        orders = [(each.partition, order) for each in partition_ids for order in self._in_topic(settings, each)]
+        append(settings, ORDERS.name, orders)
+        resent += len(orders)
         replayed, _ = replay_rejects(settings, ORDERS.name, TOO_OLD_WORDS)
         if replayed or files:
             wait(settings, ORDERS.name, open_log(settings, self._store).end_offsets(ORDERS.name))
@@ -59,7 +57,11 @@ class Compactions:
             orders, customers = decoded.events, processor.books.customers.find(decoded.events.entity)
             rows = np.flatnonzero((customers >= 0) & (orders.time <= through[customers]))
             # A refund with no id is told from the order's other refunds by its time and amount.
-            identity = identities(orders, orders.entity.fingerprints())
+            identity, further_refund = identities(orders, orders.entity.fingerprints())
+            identity = np.where(further_refund, further_refund, identity)
             by_version = rows[np.lexsort((orders.time[rows], orders.updated[rows]))].tolist()
             for row in sorted({int(identity[row]) or -row: row for row in by_version}.values()):
+                # The ledger cannot tell that an order with no id is back already, from an earlier repair.
+                if not identity[row] and orders.time[row] in processor.books.orders_of(customers[row])["time"]:
+                    continue
                 yield msgspec.json.encode(msgspec.json.decode(values[decoded.positions[row]] or b"") | {HISTORY: True})

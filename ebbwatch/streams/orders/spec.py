@@ -106,6 +106,7 @@ class Orders(Events):
     """A guest's `entity` is empty."""
 
     amount_micros: Ints  # millionths of `currency`, negative for a refund; the ledger rounds to minor units
+    is_refund: Bools  # even with no amount
     order_id: Texts
     refund_id: Texts
     currency: Texts
@@ -156,6 +157,7 @@ class OrdersStream(Stream[Orders]):
             time=fields.times("timestamp"),
             entity=fields.ids("customer_id"),
             amount_micros=np.rint(np.where(is_refund, -np.abs(amount), amount) * MICROS).astype(np.int64),
+            is_refund=is_refund | (amount < 0),
             order_id=fields.ids("order_id"),
             refund_id=fields.ids("refund_id"),
             currency=fields.ids("currency"),

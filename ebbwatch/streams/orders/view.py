@@ -65,7 +65,8 @@ class ScoresView:
 
     def refresh(self, watermark: int) -> list[ViewChange]:
         # Beside the books, these shape a row. All rows are rescored each local day, so that all are for the same one.
-        written_with = f"{self._written_with} {np.searchsorted(self._midnights, watermark, side='right')}"
+        day = np.searchsorted(self._midnights, watermark, side="right")
+        written_with = f"{self._written_with} {self._books.money.currency} {day}"
         if self._facts.get("view") != written_with:
             self._facts["view"], count = written_with, len(self._books.customers)
             self.marks.rows["stale"][:count] = self.marks.dirty[:count] = True
@@ -122,7 +123,7 @@ class ScoresView:
         def counts(name: str, labels: list[str]) -> dict[str, float]:
             return dict(zip(labels, (np.bincount(tally[name], minlength=256) * scale).round().tolist(), strict=False))
 
-        at_risk = float(tally["value_at_risk"].sum(dtype=np.float64)) * scale
+        at_risk = float(np.nan_to_num(tally["value_at_risk"], posinf=0).sum(dtype=np.float64)) * scale
         gauges = {
             "segment_customers": counts("segment", SEGMENTS),
             "value_at_risk": {self._books.money.currency or "total": round(at_risk, 2)},

@@ -74,9 +74,8 @@ class Customers:
 
     @property
     def money(self) -> Money:
-        named = queries.total_gauges(queries.read_metadata(self._store, "orders")).get("value_at_risk", {}).keys() - {
-            "total"
-        }
+        gauges = queries.total_gauges(queries.read_metadata(self._store, "orders"))
+        named = gauges.get("value_at_risk", {}).keys() - {"total"}
         return Money(named.pop() if len(named) == 1 else (self._streams.setup("orders").site.currency or "").upper())
 
     def get(self, customer_id: str) -> Customer:

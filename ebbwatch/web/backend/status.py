@@ -63,7 +63,7 @@ class StreamHealth:
 
     def of(self, stream: str) -> StreamStatus:
         all_metadata = queries.read_metadata(self._store, stream)
-        clock_ms, last_ms, _ = stream_time(all_metadata, STREAMS[stream].timing)
+        clock_ms, last_ms, *_ = stream_time(all_metadata, STREAMS[stream].timing)
         open_alerts = sum((Counter(metadata.open_alerts) for metadata in all_metadata), Counter[str]())
         samples = list(self._samples[stream])[-RATE_SAMPLES:]
         return StreamStatus(

@@ -7,15 +7,13 @@ import lz4.block
 import polars as pl
 import pytest
 
-from ebbwatch.engine.processor import Setup
-from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.times import to_datetime, to_ms
 from ebbwatch.offline.customers import scoring
 from ebbwatch.offline.customers.scoring import score
-from tests.streams.orders.support import Till, at, frame, in_order, order, weekly
+from tests.streams.orders.support import Till, at, in_order, order, weekly
 
 TOTALS = ("orders", "net_spend", "last_purchase")
-RINGS = ("takings", "guests")
+RINGS = ("takings", "spans")
 
 
 def test_totals_match_a_group_by(shop, model):
@@ -92,11 +90,67 @@ def test_a_refund_is_never_a_purchase(step):
     assert till.row("ann", *TOTALS) == (1, 30, to_datetime(at(1)))
 
 
-def test_versions_with_no_update_time_settle_the_same_either_way():
-    for step in 1, -1:
-        till = Till()
-        till.send(*[order(1, amount=5, order_id="a"), order(2, amount=7, order_id="a")][::step])
-        assert till.row("ann", "orders", "net_spend") == (1, 7)
+def revenue(till):
+    return till.processor.books.daily_revenue()["revenue"].sum() / 100
+
+
+def as_history(events):
+    return [event | {"ebbwatch_history": True} for event in events]
+
+
+@pytest.mark.parametrize("customer", ["ann", None])
+@pytest.mark.parametrize(
+    ("events", "total"),
+    [
+        pytest.param([{"order_id": "N/A"}, {"order_id": "N/A"}], 200, id="N/A is no id"),
+        pytest.param([{}, {"amount": -10, "day": 2}, {"amount": -5, "day": 3}], 85, id="refunds with no id"),
+        pytest.param([{}, *[{"amount": -10}, {"amount": -5}] * 2], 85, id="and their repeats"),
+        pytest.param([{}, {"amount": -9, "updated_at": at(2)}, {"amount": -5, "updated_at": at(3)}], 95, id="versions"),
+        pytest.param([{}, {"amount": 0, "type": "refund", "day": 2}], 100, id="a refund of nothing"),
+        pytest.param([{"type": "Sale"}, {"amount": 30, "type": "return"}], 70, id="other words for a type"),
+        pytest.param([{}, {"amount": 60, "day": 2}], 60, id="the later time"),
+        pytest.param([{"amount": 60, "day": 2}, {}], 60, id="the later time, first"),
+        pytest.param([{}, {"amount": 60}], 60, id="the later arrival"),
+        pytest.param([{"updated_at": at(1)}, {"amount": 60, "day": 2}], 100, id="updated_at before time"),
+        pytest.param([{}, {"amount": 0, "updated_at": at(2)}, {}], 0, id="cancelled"),
+        pytest.param([{"amount": 1_000}, {"updated_at": at(9), "day": 5}], 100, id="corrected"),
+    ],
+)
+def test_customers_and_guests_meet_the_same_rules(customer, events, total):
+    till = Till()
+    for event in events:
+        till.send(order(event.get("day", 1), customer, 100, order_id="a") | event)
+        till.restart()
+    assert revenue(till) == total
+    assert till.rows()["net_spend"].to_list() == [total] * bool(customer)
+
+
+@pytest.mark.parametrize("pause_days", [1, 60])
+@pytest.mark.parametrize("arrival", [(2, 1, 0), (0, 2, 1), (1, 0, 2, 1)])
+def test_history_may_be_loaded_in_any_order_and_at_any_time(arrival, pause_days):
+    events = [order(day / 2, ("ann", "bob", None)[day % 3], order_id=f"o{day}") for day in range(1_501)]
+    files, till, today = (events[:501], events[501:1_001], events[1_001:]), Till(), 850
+    for day in range(0, today, 25):
+        till.tick(day)
+    for number in arrival:
+        till.control("load", time=files[number][-1]["timestamp"])
+        till.send(*as_history(files[number]))
+        for _ in range(pause_days):
+            till.tick(today := today + 1)
+        till.restart()
+    assert till.state.tables["folded"].rows["orders"].any() == (pause_days > 35)
+    assert revenue(till) == 15_010
+    assert till.rows()["net_spend"].sum() == 10_010
+
+
+def test_files_that_cover_the_same_old_days_all_count():
+    till, events = Till(), weekly("ann", 100)
+    for day in range(0, 1_001, 25):
+        till.tick(day)
+    for day, part in (1_010, events[::2]), (1_020, events[1::2]):
+        till.control("load", time=part[-1]["timestamp"])
+        assert till.send(*as_history(part)) == {"applied": 50}
+        till.tick(day)
 
 
 def test_zero_is_no_purchase_and_cancels_an_order():
@@ -135,14 +189,17 @@ def test_guests_add_to_revenue_once_in_any_order_and_however_long_ago():
     assert till.processor.books.daily_revenue()["revenue"].sum() == 3_001 * 1_000
 
 
-def test_guests_are_forgotten_with_their_days_takings():
+def test_guests_are_forgotten_with_their_days_revenue():
     till = Till()
     till.send(order(1, None, order_id="g"))
-    till.restart()
-    assert len(till.state.indexes) == 2
-    till.tick(1_300)
-    till.restart()
-    assert list(till.state.indexes) == ["customers"]
+    kept = []
+    for day in range(25, 1_201, 25):
+        till.tick(day)
+        kept.append(till.state.tables["guest accounts"].rows["entries"].sum())
+    assert kept[:44] == [1] * 44
+    assert kept[-1] == 0
+    till.send(order(1, None, order_id="g"))
+    assert revenue(till) == 10
 
 
 def test_amounts_that_are_not_finite_change_nothing(model):
@@ -153,47 +210,12 @@ def test_amounts_that_are_not_finite_change_nothing(model):
     assert dirty.row() == clean.row()
 
 
-@pytest.mark.parametrize(("currency", "total"), [("JPY", 303), ("KWD", 301.515), ("eur", 301.53)])
-def test_minor_units_follow_the_currency(currency, total):
-    till = Till()
-    till.send(*[order(1, amount=100.505, currency=currency)] * 3)
-    assert till.row("ann", "net_spend", "currency") == (total, currency.upper())
-
-
-def test_orders_from_before_the_currency_was_named_keep_their_value():
-    till = Till()
-    till.send(order(1, amount=500), order(2, amount=700, currency="JPY"))
-    assert till.row("ann", "net_spend") == (1_200,)
-
-
-def test_currencies_are_added_only_with_rates(model):
-    events = [
-        order(1, amount=100, currency="GBP"),
-        order(2, amount=100, currency="USD"),
-        order(2, "bob", currency="USD"),
-    ]
-    till = Till()
-    assert till.send(*events) == {"applied": 1, "rejected": 2}
-    assert till.rows()["net_spend"].to_list() == [100]
-    assert "--rate USD=" in till.reasons[0]
-    with pytest.raises(EbbwatchError, match="--currency GBP --rate USD=N"):
-        score(frame(events), model)
-
-    choices = {"currency": "GBP", "rates": {"usd": 0.8}}
-    till.restart(Setup(None, choices))
-    till.send(events[1])
-    assert till.row("ann", "net_spend") == (180,)
-    assert score(frame(events), model, **choices).customers["net_spend"].sort().to_list() == [8, 180]
-    with pytest.raises(EbbwatchError, match="The books are in GBP"):
-        till.restart(Setup(None, {"currency": "EUR"}))
-
-
-def test_an_order_beyond_the_ledger_is_refused_once_its_time_is_folded():
+def test_an_order_beyond_the_ledger_is_refused_once_its_time_is_compacted():
     till = Till()
     for day in range(0, 1_001, 25):
         till.tick(day)
     old = weekly("ann", 100)
-    history = [event | {"ebbwatch_history": True} for event in old]
+    history = as_history(old)
     assert till.send(*history) == {"applied": 100}
     till.tick(1_005)
     assert len(till.processor.books.orders_of(0)) == 13

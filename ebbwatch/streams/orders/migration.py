@@ -1,0 +1,69 @@
+"""Bringing books of state formats 1 and 2 up to date."""
+
+import numpy as np
+
+from ebbwatch.compiled import Ints
+from ebbwatch.events.times import DAY, LATEST, NO_TIME
+from ebbwatch.models.customers.ledger import NONE, SPAN_DAYS, Postings
+from ebbwatch.models.customers.money import currency_code
+from ebbwatch.models.site import Site
+from ebbwatch.state.tables import State
+from ebbwatch.streams.orders.books import Books
+from ebbwatch.streams.orders.loop import FRESH_MS
+
+# Guests' orders were remembered in an index for each period, by a key of identity and day with seven bits to a byte.
+_INDEX_PREFIX, _PERIOD_DAYS, _SHIFTS = "guests ", 128, np.arange(0, 63, 7)
+
+
+def open_books(state: State, site: Site) -> Books:
+    sweep = state.tables.get("sweep")
+    if sweep is None or "guests_seen" not in (sweep.rows.dtype.names or ()) or not sweep.size:
+        return Books(state, site)
+    # Any text could name the currency. One that the settings could not repeat names none.
+    code = currency_code(state.facts.pop("currency", ""))
+    if len(code) == 3 and code.isascii() and code.isalpha():
+        state.facts["currency"] = code
+    books, saved = Books(state, site), sweep.rows[0]
+    saved["guests_loaded"] = max(saved["guests_loaded"], saved["last_live_guest"] - FRESH_MS, NO_TIME)
+    _enter_guests(books, *_take_guests(state, min(int(saved["next"]), LATEST)))
+    _span_compacted_days(state, books)
+    state.must_rewrite = True
+    return books
+
+
+def _take_guests(state: State, watermark: int) -> tuple[Ints, Ints]:
+    """The identities and times of the guests' orders that were remembered: in a ring of the latest, and by day."""
+    ring = state.tables.pop("guests", None)
+    latest = ring.rows["identity"][ring.rows["identity"] != 0] if ring else np.zeros(0, np.int64)
+    identities, times = [latest], [np.full(len(latest), watermark)]
+    for name in sorted(name for name in state.indexes if name.startswith(_INDEX_PREFIX)):
+        text = np.frombuffer(state.indexes.pop(name).ids.to_bytes(), np.uint8).reshape(-1, len(_SHIFTS))
+        identity, day = np.divmod((text.astype(np.int64) << _SHIFTS).sum(axis=1), _PERIOD_DAYS)
+        identities.append(identity)
+        times.append((int(name.removeprefix(_INDEX_PREFIX)) * _PERIOD_DAYS + day) * DAY)
+    return np.concatenate(identities), np.concatenate(times)
+
+
+def _enter_guests(books: Books, identities: Ints, times: Ints) -> None:
+    """Their amounts were not kept, so no correction could be right. Each is entered as a version that none can beat."""
+    order, zeros = np.argsort(times, kind="stable"), np.zeros(len(times), np.int64)
+    postings = Postings(
+        customer=zeros + NONE,
+        time=times[order],
+        amount=zeros,
+        identity=identities[order],
+        further_refund=zeros,
+        updated=zeros + LATEST,
+        history=zeros.astype(np.bool_),
+    )
+    books.make_room(postings)
+    books.book_all(postings)
+
+
+def _span_compacted_days(state: State, books: Books) -> None:
+    """Which days had orders compacted was not kept, so all count, from the first sign of trade."""
+    if (last := int(books.compacted_through.max(initial=NO_TIME))) == NO_TIME:
+        return
+    first = min(int(books.times()[0]) // DAY, int(books.daily_revenue()["day"].min(initial=last // DAY))) - 1
+    days, spans = np.arange(first, last // DAY + 1) % SPAN_DAYS, state.tables["spans"]
+    spans.rows[days], spans.dirty[days] = (first * DAY, last), True
