@@ -29,7 +29,7 @@ from tests.web.support import running_site
 
 # An example starts a server and a bridge, so there are few, each is long, and a failure is not shrunk.
 seeded = settings(
-    max_examples=4,
+    max_examples=14,
     derandomize=True,
     deadline=None,
     database=None,
@@ -133,7 +133,12 @@ def an_order(random):
         kind = random.choice([None, "purchase", "Sale", "order"])
         return row | {"type": kind, "amount": random.choice([100, "60.50", 19.99, 0])}
     kind, amount = random.choice([(None, -10), ("return", 5), ("Refund", -2.5)])
-    return row | {"type": kind, "amount": amount, "refund_id": random.choice(["r1", "r2", *NO_IDS])}
+    row |= {"type": kind, "amount": amount, "refund_id": random.choice(["r1", "r2", *NO_IDS])}
+    if not clean_id(row["refund_id"]):
+        # An order's refunds with no id all have updated_at, or none has. In a mix, a version replaces whichever
+        # refund arrived first, and a file is sent in order of time.
+        row["updated_at"] = (row["updated_at"] or text(NOON + 3 * DAY)) if row["order_id"] in (3, "g3") else None
+    return row
 
 
 def books(store):

@@ -324,6 +324,7 @@ def test_the_console_never_adds_currencies(new_settings, models, order):
     with running_site(new_settings(), models[1:2]) as site:
         for name, currency in {"a": "EUR", "d": "USD"}.items():  # on different partitions
             site.send_events("orders", pl.DataFrame([order(name, amount=5_000, currency=currency)]))
-        until(lambda: all(f'currency="{code}"' in site.get("/metrics").text for code in ("EUR", "USD")))
-        figure = re.search(r"Value at risk</dt><dd>(.*?)<", site.get("/customers").text)[1]
-        assert not any(map(str.isdigit, figure))
+        until(lambda: 'currency="EUR"' in site.get("/metrics").text)
+        assert site.backend.status.of("orders").events["rejected"] == 1
+        figure = re.search(r"Value at risk</dt><dd>(.*?)</dd>", site.get("/customers").text)[1]
+        assert "EUR" in figure

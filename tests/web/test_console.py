@@ -105,7 +105,7 @@ def test_a_customer_from_the_list_to_the_export_to_erasure(browser, site):
 
 def test_every_page_fits_a_phone_and_shows_reasons_as_text(browser, site, crash):
     site.post("/v1/events/orders", json={"timestamp": 1.7e9, "amount": 1, "type": MARKUP})
-    until(lambda: "Invalid enum" in site.get("/system").text)
+    until(lambda: "neither purchase nor refund" in site.get("/system").text)
     ids = {
         "sensor": crash.sensor_id,
         "road": f"M1{MARKUP}",

@@ -105,7 +105,7 @@ class Mapped(Translator):
 
 
 def is_refund(fields: dict[str, Any]) -> bool:
-    """Whether it is one to the orders spec, or has a refund's id. It may have no amount yet."""
+    """Whether it is one to the orders spec, or has a refund's id."""
     if _meaning(clean_id(fields.get("type"))) == "refund" or clean_id(fields.get("refund_id")):
         return True
     return (amount := fields.get("amount")) is not None and number(amount, "amount") < 0
@@ -114,10 +114,10 @@ def is_refund(fields: dict[str, Any]) -> bool:
 @lru_cache(maxsize=256)
 def _meaning(word: str) -> Literal["purchase", "refund", "unknown", ""]:
     """What the orders spec makes of a `type`."""
-    orders, faults = ORDERS.normalise(ObjectFields([{"type": word, "amount": 1}]))
+    orders, faults = ORDERS.normalise(ObjectFields([{"type": word}]))
     if not word:
         return ""
-    return "unknown" if faults[BAD_TYPE][0] else "refund" if orders.amount_micros[0] < 0 else "purchase"
+    return "unknown" if faults[BAD_TYPE][0] else "refund" if orders.is_refund[0] else "purchase"
 
 
 @lru_cache(maxsize=256)
@@ -130,14 +130,14 @@ def _order(fields: dict[str, Any], origin: str, arrived_ms: int, key: Any) -> li
     status = _status(status) if isinstance(status, str) else None
     if status in _UNPAID or (status in _CANCELLED and (refund or first_id(order_id, key) is None)):
         return []
+    if fields.get("amount") is None and status not in _CANCELLED:
+        raise UntranslatableError("The message has no amount. Give its path, as in --field amount=order.total.")
     if refund:
         fields["refund_id"] = first_id(fields.get("refund_id"), key, _refund_name(fields, origin))
         return [OrderChange("refund", fields)]
     fields["order_id"] = first_id(order_id, key, origin)
     if status in _CANCELLED:
         return [OrderChange("cancellation", fields | {"updated_at": first(fields.get("updated_at"), arrived_ms)})]
-    if fields.get("amount") is None:
-        raise UntranslatableError("The message has no amount. Give its path, as in --field amount=order.total.")
     if status == "refunded":
         return [OrderChange("purchase", fields), OrderChange("refund", fields | {"refund_id": WHOLE_REFUND})]
     return [OrderChange("purchase", fields)]

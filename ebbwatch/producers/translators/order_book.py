@@ -108,7 +108,7 @@ class OrderBook:
         """Check the changes by the stream's rules, and read all that they may need in one round trip."""
         self._checked, self._day = dict(zip(map(id, changes), _check(changes), strict=True)), _today()
         wanted = defaultdict(list)
-        for name in set(map(_name, changes)):
+        for name in set(map(_name, changes)) - {""}:
             for key in f"order:{name}", f"after:{name}":
                 wanted[_table(key)].append(key)
         self._entries = {
@@ -134,12 +134,12 @@ class OrderBook:
             version=version,
             scope=change.scope,
         )
-        order: _Entry | None = self._entries.get(f"order:{name}") if name else None
-        if order and not _is_about(change, given, order):
+        order, after = (self._entries.get(f"{prefix}:{name}") for prefix in ("order", "after"))
+        if (known := order or after) and not _is_about(change, known.customer_id, order and order.scope):
             if change.kind != "purchase":
                 name = ""  # the book goes on describing the other customer's order
-            elif f"after:{name}" in self._entries:
-                self._put(f"after:{name}", _Aftermath(self._day, given.customer_id))
+            elif after:
+                self._put("after", name, _Aftermath(self._day, given.customer_id))
             order = None
         if change.kind == "purchase":
             return self._purchase(name, order, given)
@@ -165,7 +165,7 @@ class OrderBook:
 
     def _purchase(self, name: str, known: _Entry | None, given: _Entry) -> list[Fields]:
         order, events = _merge(known, given)
-        self._put(f"order:{name}", order)
+        self._put("order", name, order)
         if given.scope and (after := self._entries.get(f"after:{name}")):
             for refund in list(after.refunds.values()):
                 # One whose amount is not known stays where it is, and so counts once, until it is sent again.
@@ -187,8 +187,7 @@ class OrderBook:
         void = replace(order, seen_day=self._day, amount=0, updated_at=given.updated_at, version=version)
         latest, events = _merge(order, void)
         if latest is void:
-            if name:
-                self._put(f"order:{name}", void)
+            self._put("order", name, void)
             after = self._aftermath(name, order)
             after.cancelled_at = given.updated_at
             events += [event for refund in list(after.refunds.values()) for event in after.enter(refund, order)]
@@ -198,13 +197,13 @@ class OrderBook:
         """For the caller to change."""
         after: _Aftermath = self._entries.get(f"after:{name}") or _Aftermath(self._day, order.customer_id)
         after.customer_id = order.customer_id
-        if name:
-            self._put(f"after:{name}", after)
+        self._put("after", name, after)
         return after
 
-    def _put(self, key: str, entry: _Entry | _Aftermath) -> None:
-        self._entries[key] = entry
-        self._unsaved.add(key)
+    def _put(self, prefix: str, name: str, entry: _Entry | _Aftermath) -> None:
+        if name:
+            self._entries[key := f"{prefix}:{name}"] = entry
+            self._unsaved.add(key)
 
 
 def forget_customer(store: Store, customer_id: str) -> None:
@@ -255,13 +254,13 @@ def _as_message(change: OrderChange) -> bytes:
         return b"[]"  # rejected, as the fields would be
 
 
-def _is_about(change: OrderChange, given: _Entry, order: _Entry) -> bool:
-    """Whether a change is to this order, and not to another customer's that has the same id."""
-    if given.customer_id == order.customer_id:
+def _is_about(change: OrderChange, owner: str, scope: str | None) -> bool:
+    """Whether a change is to this owner's order, and not to another customer's that has the same id."""
+    if (customer := clean_id(change.fields.get("customer_id"))) == owner:
         return True
     if change.kind in ("purchase", "withdrawal"):
-        return given.scope is not None and order.scope in (given.scope, None)
-    return given.scope is not None or not given.customer_id
+        return change.scope is not None and scope in (change.scope, None)
+    return change.scope is not None or not customer
 
 
 def _merge(known: _Entry | None, given: _Entry) -> tuple[_Entry, list[Fields]]:
