@@ -146,7 +146,7 @@ class _Doctor:
             yield "warning", f"The state has a gap, of {missed:,} messages or more. See EbbwatchGap in the runbook."
         for queue in (ALERTS_QUEUE, ARCHIVE_QUEUE, *(route.queue for route in self._settings.all_routes)):
             if (messages := sum(self._store.outbox_depths(queue, partition_ids))) >= MANY_MESSAGES:
-                yield "warning", f"{messages:,} letters wait for {queue}. Check that it and a consumer are running."
+                yield "warning", f"{messages:,} messages wait for {queue}. Check that it and a consumer are running."
         models = {
             metadata.model
             for metadata, checkpoint in zip(all_metadata, checkpoints, strict=True)

@@ -27,8 +27,8 @@ class Sample:
     end_offsets: EndOffsets
     all_metadata: list[Metadata] = field(default_factory=list)
     lags: list[int] = field(default_factory=list)  # in messages
-    outbox_depths: dict[str, int] = field(default_factory=dict)  # by lane, of this worker's partitions
-    is_current: bool = False  # every partition has read all that its log held a beat ago
+    outbox_depths: dict[str, int] = field(default_factory=dict)  # by queue, of this worker's partitions
+    is_current: bool = False  # every partition has read all that its log held a sample ago
 
 
 class HealthSampler:

@@ -58,8 +58,8 @@ def strays(store: Store, stream: str) -> str | None:
     if not timing.is_shared or not time.strays:
         return None
     return (
-        f"{time.strays:,} {stream} lie far beyond the rest, so their dates are taken to be wrong and scores leave "
-        "them out. They count once the stream reaches their day, or goes on from it."
+        f"Scores leave out {time.strays:,} of the {stream}, whose dates lie so far beyond the rest that they are taken "
+        "to be wrong. They count once the stream reaches their day, or goes on from it."
     )
 
 

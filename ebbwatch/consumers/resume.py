@@ -28,7 +28,7 @@ def mismatch(topic: str, partition: int, cause: str) -> str:
 
 
 def resume(task: Task[Any], topic: str, end_offsets: EndOffsets, start: int, resync: bool) -> None:
-    """Set the offset to go on from. A gap is noted in the head, which is committed together with the offset."""
+    """Set the offset to go on from. A gap is noted in the metadata, which is committed together with the offset."""
     metadata, number = task.metadata, task.partition_id.partition
     if cause := disagreement(metadata.topic_id, task.offset, number, end_offsets):
         if not resync:

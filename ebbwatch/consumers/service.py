@@ -13,7 +13,7 @@ import msgspec
 
 from ebbwatch.errors import EbbwatchError
 
-SWITCH_SECONDS = 0.0005  # a request or a courier gives up the interpreter at each query; a worker would keep it 5 ms
+SWITCH_SECONDS = 0.0005  # a request or a relay gives up the interpreter at each query; a worker would keep it 5 ms
 YOUNG_OBJECTS = 300_000  # more than a batch or a page makes, or they would set off full collections of a large heap
 
 log = logging.getLogger("ebbwatch")

@@ -267,7 +267,7 @@ class Worker:
         """Judged from the store, since other workers may hold some of the partitions."""
         ends, owned = self._drain_ends, self.engine.owned
         if not self.source.joined or not self.source.assigned <= owned.keys():
-            return False  # a worker that died may have left letters and stale views, even with no event unread
+            return False  # a worker that died may have left messages and stale views, even with no event unread
         if any(max(partition.offset, 0) < ends[number] for number, partition in owned.items()):
             return False
         checkpoints = self.store.checkpoints([PartitionId(self.stream, number) for number in range(len(ends))])

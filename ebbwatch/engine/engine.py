@@ -40,7 +40,7 @@ class Engine(Generic[E]):
         self.kind, self.store, self.partitions = kind, store, partitions
         self.owned: dict[int, Task[E]] = {}
         self.observer: Observer | None = None
-        self.address: Callable[[Commit, list[Alert]], None] | None = None  # may add letters to a commit's outbox
+        self.address: Callable[[Commit, list[Alert]], None] | None = None  # may add messages to a commit's outbox
         self.lingers = False  # whether a few plain events wait for the commit of their views, within a second
         self._thread = ThreadPoolExecutor(1, "ebbwatch-commit")
         self._launch, self._setups = setup, Setups(store)
@@ -73,7 +73,7 @@ class Engine(Generic[E]):
     def step(self, batches: Iterable[Messages] = (), flushing: bool = False) -> Committed:
         """Process a batch for some partitions, refresh the views that are due, and commit.
 
-        When `settling` no events are to come, so every stale view is due and they may take longer.
+        When `flushing` no events are to come, so every stale view is due and they may take longer.
         """
         messages = {batch.partition: batch for batch in batches}
         due = self.due_for_refresh(0 if flushing else BUSY_REFRESH_SECONDS if messages else REFRESH_SECONDS)

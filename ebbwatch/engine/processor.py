@@ -91,18 +91,18 @@ class Processor(ABC, Generic[E]):
 
     @abstractmethod
     def process(self, events: E, watermark: Ints) -> Effects:
-        """Apply events in order. Timers due at or before `clock[i]` fire before event `i`.
+        """Apply events in order. Timers due at or before `watermark[i]` fire before event `i`.
 
-        The clock is the partition's watermark, and only `rewind` makes it fall. It may be NO_TIME for a partition's
+        Only `rewind` makes the watermark fall. It may be NO_TIME for a partition's
         first events, and it is behind an event whose jump ahead is not yet confirmed.
         """
 
     def advance(self, watermark: int) -> Effects:
-        """Fire the timers due at or before `clock`."""
+        """Fire the timers due at or before `watermark`."""
         return Effects()
 
     def rewind(self, watermark: int) -> Effects:
-        """Undo what the passing of time did after `clock`, and withdraw the alerts that opened since."""
+        """Undo what the passing of time did after `watermark`, and withdraw the alerts that opened since."""
         return Effects()
 
     def timeline(self) -> Rows:

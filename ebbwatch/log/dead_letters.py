@@ -1,7 +1,7 @@
 """Where rejected events are kept: a compacted topic, or a table when embedded.
 
-One that is replayed, discarded or erased leaves a receipt, because a worker may file it again: after a crash, or when
-it rebuilds a lost Redis. A receipt lasts as long as that can happen.
+One that is replayed, discarded or erased leaves a tombstone, because a worker may file it again: after a crash, or when
+it rebuilds a lost Redis. A tombstone lasts as long as that can happen.
 """
 
 import re
@@ -17,7 +17,7 @@ from ebbwatch.events.ids import clean_id
 from ebbwatch.events.stream import STREAMS
 
 TOMBSTONE = (
-    "receipt"  # in place of a stream. A receipt has a reject's form, so that no reader of the topic trips on it.
+    "receipt"  # in place of a stream. A tombstone has a reject's form, so that no reader of the topic trips on it.
 )
 
 _decode = msgspec.json.Decoder(Reject).decode

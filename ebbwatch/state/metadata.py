@@ -1,4 +1,4 @@
-"""What a partition says about itself at each commit, and the letters that it leaves in its outbox."""
+"""What a partition says about itself at each commit, and the messages that it leaves in its outbox."""
 
 from typing import Any, Literal, Self
 
@@ -83,7 +83,7 @@ class Parcel(msgspec.Struct, array_like=True):
 
 
 class OutboxMessage(msgspec.Struct, array_like=True):
-    """An item in the outbox, as JSON. `erased` names an entity to remove from wherever letters have gone."""
+    """An item in the outbox, as JSON. `erased` names an entity to remove from wherever messages have gone."""
 
     topic: Literal["alerts", "rejects", "scores", "erased"]
     key: str

@@ -1,4 +1,4 @@
-"""Reading a stream's heads and views across its partitions, without disturbing their owners."""
+"""Reading a stream's metadata and views across its partitions, without disturbing their owners."""
 
 import heapq
 from collections import Counter, defaultdict

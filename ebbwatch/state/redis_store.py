@@ -48,7 +48,7 @@ _TRANSIENT = (
 # A full disk, a long script, too few replicas, and how Redis 6 reports a script that ran out of memory.
 _TRANSIENT_REPLIES = ("MISCONF", "BUSY ", "NOREPLICAS", "OOM command")
 GREETING_SECONDS = 10  # a wrong address may take the connection and never answer; a commit may take longer
-_MESSAGES_A_MILLISECOND = 1 << 32  # a letter's number joins the two parts of its id in the stream
+_MESSAGES_A_MILLISECOND = 1 << 32  # a message's number joins the two parts of its id in the stream
 
 
 class RedisStore(Store):

@@ -82,7 +82,7 @@ class SqliteStore(Store):
             db.executemany("DELETE FROM outbox WHERE lane = ? AND number <= ?", rows)
 
     def drop_messages(self, partition_id: PartitionId, queue: str, key: str) -> None:
-        """Those whose `Letter.key` this is."""
+        """Those whose `OutboxMessage.key` this is."""
         sql = "DELETE FROM outbox WHERE lane = ? AND json_extract(CAST(letter AS TEXT), '$[1]') = ?"
         self.query(sql, self._view(partition_id, queue), key)
 

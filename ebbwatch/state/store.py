@@ -46,7 +46,7 @@ class Commit:
     metadata: bytes
     changes: list[bytes] = field(default_factory=list)
     snapshot: bool = False  # the changes replace the log
-    outbox: dict[str, list[bytes]] = field(default_factory=dict)  # letters to add, by lane
+    outbox: dict[str, list[bytes]] = field(default_factory=dict)  # messages to add, by queue
     views: list[ViewChange] = field(default_factory=list)
 
 
@@ -73,11 +73,11 @@ class Store(ABC):
     def commit(self, commits: Sequence[Commit]) -> list[bool]:
         """Apply each commit whole or not at all. False where the epoch or revision is not the stored one."""
 
-    # The outbox: in each partition, a lane for each destination. Numbers rise within a lane and are never reused.
+    # The outbox: in each partition, a queue for each sink. Numbers rise within a queue and are never reused.
 
     @abstractmethod
     def outbox(self, queue: str, partition_ids: Sequence[PartitionId], limit: int = 1000) -> dict[PartitionId, Queued]:
-        """The oldest letters of each partition that has any."""
+        """The oldest messages of each partition that has any."""
 
     @abstractmethod
     def outbox_depths(self, queue: str, partition_ids: Sequence[PartitionId]) -> list[int]: ...

@@ -81,8 +81,8 @@ def test_right_dates_are_not_taken_for_wrong_ones(parts, embedded_settings, cli)
 def test_orders_that_are_left_out_for_their_dates_are_reported(embedded_settings, cli):
     produce(cli, embedded_settings, "orders", pl.concat([trade(-700, 60), trade(0, 1)[:2]]))
     drain(embedded_settings)
-    assert "2 orders lie far beyond" in cli("doctor", settings=embedded_settings).stdout
-    assert "2 orders lie far beyond" in cli("customers", "export", settings=embedded_settings).stderr
+    assert "leave out 2 of the orders" in cli("doctor", settings=embedded_settings).stdout
+    assert "leave out 2 of the orders" in cli("customers", "export", settings=embedded_settings).stderr
 
 
 def test_a_rewind_past_compacted_orders_leaves_scores_that_can_be_read(embedded_settings, cli, scored):

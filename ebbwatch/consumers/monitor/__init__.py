@@ -27,7 +27,7 @@ class Watcher(Protocol):
 
 
 class Notes(msgspec.Struct):
-    """Kept in partition 0's head, and committed with the alerts that they led to."""
+    """Kept in partition 0's metadata, and committed with the alerts that they led to."""
 
     episodes: Episodes = field(default_factory=Episodes)
     quiet: Quiet = field(default_factory=Quiet)
@@ -35,7 +35,7 @@ class Notes(msgspec.Struct):
 
 
 class Monitor:
-    """`observe` runs on the pulse's thread, where it may take its time. `report` runs on the worker's."""
+    """`observe` runs on the health sampler's thread, where it may take its time. `report` runs on the worker's."""
 
     def __init__(self, settings: Settings, engine: Engine[Any]) -> None:
         self.watching = False

@@ -15,7 +15,7 @@ from ebbwatch.state.queries import total_gauges
 PREFIX = "histogram_"  # of the processors' gauges that count the present population by bin
 RUNNING_TOTALS = ("scores", "column ")  # the prefixes of gauges that count every event so far by bin
 LEAST_COUNT = 8  # in a sample, so that a day of them says something
-DAY_SAMPLES = 24  # one is taken for each hour of the stream's clock
+DAY_SAMPLES = 24  # one is taken for each hour of the stream's time
 REFERENCE_SAMPLES = 7 * DAY_SAMPLES
 STEADY, DRIFTED = 0.1, 0.25  # the customary bounds of the population stability index
 LEAST_SHARE = 0.005  # so that an empty bin does not make the index infinite

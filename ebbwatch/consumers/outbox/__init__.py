@@ -23,7 +23,7 @@ from ebbwatch.state.metadata import ALERTS_QUEUE, ARCHIVE_QUEUE, SCORES, OutboxM
 from ebbwatch.state.store import Commit, PartitionId, Store
 
 STOP_SECONDS = 3.0
-PATIENCE_SECONDS = 2.0  # a drain leaves a receiver's letters for the next run once retries are further apart than this
+PATIENCE_SECONDS = 2.0  # a drain leaves a receiver's messages for the next run once retries are further apart than this
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Delivery:
         self._store, self._owned, self._caught_up = store, owned, caught_up
         self._scores_wanted = settings.scores_topic and STREAMS[stream].publishes_scores
         self._drained = False
-        self.keeps_alerts = bool(settings.kafka or on_alerts)  # otherwise nothing would ever empty their lane
+        self.keeps_alerts = bool(settings.kafka or on_alerts)  # otherwise nothing would ever empty their queue
         self.relays: dict[str, Relay] = {}
         self.http_sinks: list[HttpSink] = []
         # Embedded, the callback is where alerts go, so it is fed from the outbox, on the worker's own thread.
@@ -110,7 +110,7 @@ class Delivery:
         with suppress(UnavailableError):
             for queue in [queue for queue, relay in self.relays.items() if not relay.idle]:
                 if left := sum(self._store.outbox_depths(queue, self._owned())):
-                    log.warning("%d letters for %s stay in the outbox until the next run.", left, queue)
+                    log.warning("%d messages for %s stay in the outbox until the next run.", left, queue)
         for http_sink in self.http_sinks:
             if left := len(http_sink.refused):
                 log.warning("%s refuses %d alerts. They are kept; see `ebbwatch refused list`.", http_sink.queue, left)

@@ -23,7 +23,7 @@ SEVERITIES = get_args(Severity)
 
 
 class Notice(msgspec.Struct, array_like=True):
-    """A letter in a receiver's lane. Lateness is judged at the commit, so a receiver's own outage drops nothing."""
+    """A message in a receiver's queue. Lateness is judged at the commit, so a receiver's own outage drops nothing."""
 
     committed_s: float
     alert: Alert | str  # or the id of an entity that was erased
@@ -37,7 +37,7 @@ class HttpSink(Sink):
         self.queue, self.route, self.namespace = route.queue, route, namespace
         self._store, self._caught_up = store, caught_up
         self.refused = RetryQueue(store, self.queue, self._tell_again)
-        self._unanswered: Counter[tuple[PartitionId, int]] = Counter()  # tries of a letter, since the last answer
+        self._unanswered: Counter[tuple[PartitionId, int]] = Counter()  # tries of a message, since the last answer
         self.poster = Poster()
 
     @abstractmethod

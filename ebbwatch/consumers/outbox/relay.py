@@ -1,4 +1,4 @@
-"""Emptying one lane of the outbox. A letter is trimmed only once it has arrived."""
+"""Emptying one queue of the outbox. A message is trimmed only once it has arrived."""
 
 import logging
 import math
@@ -12,7 +12,7 @@ from ebbwatch.errors import EbbwatchError
 from ebbwatch.state.store import PartitionId, Queued, Store
 
 BATCH_MESSAGES = 500  # from each partition
-RECHECK_SECONDS = 0.5  # for letters that a destination has put off
+RECHECK_SECONDS = 0.5  # for messages that a sink has put off
 FIRST_RETRY_SECONDS = 0.5
 LONGEST_RETRY_SECONDS = 60.0
 
@@ -38,10 +38,10 @@ class Sink(ABC):
 
     @abstractmethod
     def send(self, messages: dict[PartitionId, Queued]) -> Iterator[dict[PartitionId, int]]:
-        """Deliver in order, yielding the numbers through which letters are dealt with. It may stop short."""
+        """Deliver in order, yielding the numbers through which messages are dealt with. It may stop short."""
 
     def take_over(self, partition_ids: list[PartitionId]) -> None:  # noqa: B027
-        """Called with all that the worker owns, before any letter of a partition that is new to it."""
+        """Called with all that the worker owns, before any message of a partition that is new to it."""
 
     def retry(self, partition_ids: list[PartitionId]) -> None:  # noqa: B027
         """Offer again what was refused, if it is due."""
@@ -58,13 +58,13 @@ class Sink(ABC):
 
 
 class Relay:
-    """Each destination has its own lane and thread, so one that is slow or dead holds up nothing else."""
+    """Each sink has its own queue and thread, so one that is slow or dead holds up nothing else."""
 
     def __init__(self, store: Store, sink: Sink, owned: Callable[[], list[PartitionId]]) -> None:
         self.sink, self._store, self._owned = sink, store, owned
         self._failures_in_a_row = 0
         self.retry_in_s = 0.0  # the length of the current back-off
-        self._waiting: dict[PartitionId, object] = {}  # the token changes with each commit that adds letters
+        self._waiting: dict[PartitionId, object] = {}  # the token changes with each commit that adds messages
         self._upkeep_due = math.inf
         self._takeovers = self._takeovers_seen = 0
         self._lock, self._woken, self._stopping = threading.Lock(), threading.Event(), threading.Event()
@@ -85,7 +85,7 @@ class Relay:
         self._woken.set()
 
     def deliver(self) -> bool:
-        """One round. False if it moved no letter."""
+        """One round. False if it moved no message."""
         with self._lock:
             owned = set(self._owned())
             self._waiting = {
@@ -115,7 +115,7 @@ class Relay:
         self._stopping.set()
         self._woken.set()
         if self._thread.is_alive():
-            self._thread.join(1)  # a call in flight is abandoned: its letters are still in the outbox
+            self._thread.join(1)  # a call in flight is abandoned: its messages are still in the outbox
         self.sink.close()
 
     def _run(self) -> None:

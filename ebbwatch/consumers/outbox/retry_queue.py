@@ -1,4 +1,4 @@
-"""Alerts that a receiver would not take. They leave its lane, so that later ones pass, and are offered until it does.
+"""Alerts that a receiver would not take. They leave its queue, so that later ones pass, and are offered until it does.
 
 Nobody can tell a receiver that refuses one alert from one that refuses all, so nothing here is ever given up.
 """
@@ -32,7 +32,7 @@ class Refused(msgspec.Struct):
 
     destination: str
     partition_id: PartitionId = msgspec.field(name="shard")  # as it is stored
-    number: int  # in its lane
+    number: int  # in its queue
     since: datetime
     reason: str
     alert: Alert

@@ -59,7 +59,7 @@ class AlertsCallback(_AllAtOnce):
 
 
 class Archive(_AllAtOnce):
-    """Rejects and scores share a lane with erasures, so that nothing of a customer arrives after their erasure."""
+    """Rejects and scores share a queue with erasures, so that nothing of a customer arrives after their erasure."""
 
     queue = ARCHIVE_QUEUE
     pause_s = 0.1

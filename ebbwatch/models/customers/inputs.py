@@ -1,4 +1,4 @@
-"""From profiles to what the models read: the buy-till-you-die outlook, and a matrix of features."""
+"""From profiles to what the models read: the buy-till-you-die forecast, and a matrix of features."""
 
 from functools import cached_property
 

@@ -20,9 +20,9 @@ class Spread:
         self._places = np.array(places, np.int64)
         self._edges = np.array([_edges(columns[place]) for place in places], np.float64).reshape(-1, BINS - 1)
 
-    def count(self, values: Floats, tally: Rows) -> None:
-        """Add to `tally`, which has BINS rows for each name."""
-        _count(values, self._places, self._edges, tally)
+    def count(self, values: Floats, counts: Rows) -> None:
+        """Add to `counts`, which has BINS rows for each name."""
+        _count(values, self._places, self._edges, counts)
 
 
 def _edges(column: Column) -> list[float]:
@@ -34,10 +34,10 @@ def _edges(column: Column) -> list[float]:
 
 
 @kernel
-def _count(values: Floats, places: Ints, edges: Floats, tally: Rows) -> None:
+def _count(values: Floats, places: Ints, edges: Floats, counts: Rows) -> None:
     for row in range(len(values)):
         for column in range(len(places)):
             slot = column * BINS
             for edge in range(BINS - 1):
                 slot += values[row, places[column]] >= edges[column, edge]
-            tally[slot]["count"] += 1
+            counts[slot]["count"] += 1

@@ -47,7 +47,7 @@ EPISODE = np.dtype(
         ("first", "<i4"),  # the extent, from upstream to downstream
         ("last", "<i4"),
         ("peak", "<f4"),
-        ("wariness", "<f4"),  # grows with each opening: an anomaly needs more to open, a fault longer to end
+        ("wariness", "<f4"),  # the adaptive threshold: after each opening, anomalies need more and faults end later
         ("cause", "u1"),
     ]
 )

@@ -18,7 +18,7 @@ RECALLED_INTERVALS = 62
 SENSOR = np.dtype(
     [
         ("last", "<i8"),  # the time of the newest reading
-        ("heard", "<i8"),  # when it came, by the clock: a sensor whose own clock runs behind is not silent
+        ("heard", "<i8"),  # when it came, by the watermark: a sensor whose own clock runs behind is not silent
         ("leap", "<i8"),  # the time of the latest reading that came after a long gap
         ("before_leap", "<i8"),
         ("missed", "<i8"),  # bit n is set if there was no reading n intervals before the newest

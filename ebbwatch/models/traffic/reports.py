@@ -36,8 +36,8 @@ class Status(IntEnum):
     SILENT = 9
     OUTAGE = 10  # silent, together with most of the partition
     CLEARED = 11  # an operator's instruction ends the sensor's alerts
-    SKIPPED = 12  # a tick, or a reading that is not scored now: only its clock matters
-    GAP = 13  # a silence that ended before the clock showed it
+    SKIPPED = 12  # a tick, or a reading that is not scored now: only its watermark matters
+    GAP = 13  # a silence that ended before the watermark showed it
     REWOUND = 14  # what the sensor said after `time` had a wrong date
     MOVED = 15  # the sensor map has put it on another partition
 

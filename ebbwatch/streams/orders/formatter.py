@@ -1,4 +1,4 @@
-"""Wording the loop's notices as alerts."""
+"""Formatting the loop's notices as alerts."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -17,14 +17,14 @@ _WHOLE_SCORES = ("r_score", "f_score", "m_score", "segment", "cluster")
 
 
 def customer_rows(
-    books: Books, scorer: Scorer | None, clock: int, reasons: bool = False, customers: Ints | None = None
+    books: Books, scorer: Scorer | None, watermark: int, reasons: bool = False, customers: Ints | None = None
 ) -> pl.DataFrame:
     """Some customers, or all. With no scorer the scores are null."""
     everyone = np.arange(len(books.customers)) if customers is None else customers
     parts = []
     for start in range(0, max(len(everyone), 1), CHUNK_CUSTOMERS):
         chunk = everyone[start : start + CHUNK_CUSTOMERS]
-        profiles = books.profiles(chunk, clock)
+        profiles = books.profiles(chunk, watermark)
         if not (known := profiles["entries"] > 0).all():
             chunk, profiles = chunk[known], profiles[known]
         columns = {"customer_id": pl.Series(books.customers.ids[chunk].to_list(), dtype=pl.String)}

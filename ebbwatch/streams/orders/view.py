@@ -24,7 +24,7 @@ HISTOGRAMS = {
     "days_since_purchase": (7, 14, 30, 60, 90, 180, 365),
     "orders_90d": (0, 1, 2, 4, 8, 16),
 }
-_TALLY = np.dtype([("seen", "?"), ("segment", "u1"), ("value_at_risk", "<f4"), *((name, "u1") for name in HISTOGRAMS)])
+_LATEST = np.dtype([("seen", "?"), ("segment", "u1"), ("value_at_risk", "<f4"), *((name, "u1") for name in HISTOGRAMS)])
 _UNCOUNTED = 255
 _RFM_TEXTS = np.array(list(map(str, range(556))), object)
 _SEGMENT_NAMES = np.array(SEGMENTS, object)
@@ -52,7 +52,7 @@ class ScoresView:
         self._books, self._scorer, self._facts = books, scorer, state.facts
         self._written_with, self._midnights = f"{model_id} {timezone}", midnights(timezone)
         self.marks = state.table("stale", np.dtype([("stale", "?")]))
-        self._tally = Table(_TALLY, **dict.fromkeys(("segment", *HISTOGRAMS), _UNCOUNTED))  # not saved
+        self._latest = Table(_LATEST, **dict.fromkeys(("segment", *HISTOGRAMS), _UNCOUNTED))  # not saved
         self._cursor, self.has_backlog = 0, False
         self.marks.reserve(len(books.customers))
         self._removed: list[str] = []
@@ -60,8 +60,8 @@ class ScoresView:
     def remove(self, customer: int, customer_id: str) -> None:
         """The engine refreshes the views in the same commit as a control."""
         self._removed.append(customer_id)
-        self._tally.reserve(customer + 1)
-        self._tally.rows[customer] = self._tally.blank[0]
+        self._latest.reserve(customer + 1)
+        self._latest.rows[customer] = self._latest.blank[0]
 
     def refresh(self, watermark: int) -> list[ViewChange]:
         # Beside the books, these shape a row. All rows are rescored each local day, so that all are for the same one.
@@ -113,17 +113,17 @@ class ScoresView:
         count = len(self._books.customers)
         if not self._scorer or not count:
             return {}
-        self._tally.reserve(count)
-        tally = self._tally.rows[:count]
-        unseen = np.flatnonzero(~tally["seen"] & ~self.marks.rows["stale"][:count])
+        self._latest.reserve(count)
+        latest = self._latest.rows[:count]
+        unseen = np.flatnonzero(~latest["seen"] & ~self.marks.rows["stale"][:count])
         if len(unseen):
             self._score(unseen[:: -(-len(unseen) // SLICE_CUSTOMERS)].copy(), watermark)
-        scale = count / max(int(tally["seen"].sum()), 1)
+        scale = count / max(int(latest["seen"].sum()), 1)
 
         def counts(name: str, labels: list[str]) -> dict[str, float]:
-            return dict(zip(labels, (np.bincount(tally[name], minlength=256) * scale).round().tolist(), strict=False))
+            return dict(zip(labels, (np.bincount(latest[name], minlength=256) * scale).round().tolist(), strict=False))
 
-        at_risk = float(np.nan_to_num(tally["value_at_risk"], posinf=0).sum(dtype=np.float64)) * scale
+        at_risk = float(np.nan_to_num(latest["value_at_risk"], posinf=0).sum(dtype=np.float64)) * scale
         gauges = {
             "segment_customers": counts("segment", SEGMENTS),
             "value_at_risk": {self._books.money.currency or "total": round(at_risk, 2)},
@@ -133,22 +133,22 @@ class ScoresView:
         }
 
     def _score(self, customers: Ints, watermark: int) -> tuple[Ints, Rows, Scores | None]:
-        """Score those who are in the books, and keep the tally."""
-        self._tally.reserve(len(self._books.customers))
-        tally = self._tally.rows
-        tally["seen"][customers] = True
+        """Score those who are in the books, and keep their counts."""
+        self._latest.reserve(len(self._books.customers))
+        latest = self._latest.rows
+        latest["seen"][customers] = True
         profiles = self._books.profiles(customers, watermark)
         if not (known := profiles["entries"] > 0).all():
-            tally[customers[~known]] = self._tally.blank
-            tally["seen"][customers] = True
+            latest[customers[~known]] = self._latest.blank
+            latest["seen"][customers] = True
             customers, profiles = customers[known], profiles[known]
         if not self._scorer:
             return customers, profiles, None
         scores = self._scorer.score(profiles, self._books.money, brief=True)
-        tally["segment"][customers], tally["value_at_risk"][customers] = scores.segment, scores.value_at_risk
+        latest["segment"][customers], latest["value_at_risk"][customers] = scores.segment, scores.value_at_risk
         values = scores.churn_probability, silent_days(profiles), profiles["recent_orders"][:, 1]
         for (name, bounds), value in zip(HISTOGRAMS.items(), values, strict=True):
-            tally[name][customers] = np.searchsorted(bounds, value)
+            latest[name][customers] = np.searchsorted(bounds, value)
         return customers, profiles, scores
 
 

@@ -131,16 +131,16 @@ class RecordsProcessor(Processor[Records]):
         for entity, time_ms, opened_ms, flagged, predicted, label, chance in zip(
             events.entity[changed].to_list(), *(column[changed].tolist() for column in columns), strict=True
         ):
-            outlook = f"a {chance:.0%} chance that {target.name} is {target.classes[label]}"
+            prediction = f"a {chance:.0%} chance that {target.name} is {target.classes[label]}"
             evidence = {"prediction": target.classes[predicted], "probability": chance, "threshold": threshold}
             if flagged:
                 why = next(reasons)
-                summary = f"Record {entity} has {outlook}: {'; '.join(why)}."
+                summary = f"Record {entity} has {prediction}: {'; '.join(why)}."
                 alerts.append(
                     self._alert("open", entity, time_ms, opened_ms, chance, summary, evidence | {"reasons": why})
                 )
             else:
-                summary = f"Record {entity} is no longer flagged, with {outlook}."
+                summary = f"Record {entity} is no longer flagged, with {prediction}."
                 alerts.append(self._alert("resolved", entity, time_ms, opened_ms, chance, summary, evidence))
         return alerts
 
