@@ -25,12 +25,13 @@ _CHUNK_ROWS = 200_000
 def write_frame(frame: pl.DataFrame, path: Path | str | None = None) -> None:
     """Write CSV, or what the extension names: .tsv, .xlsx, .parquet, .jsonl or .json, or any of the text forms + .gz.
 
-    With no path, or -, write CSV to standard output.
+    With no path, or -, write CSV to standard output, as UTF-8 whatever the locale.
     """
     if path is None or str(path) == "-":
         safe = _guarded(frame)
+        sys.stdout.flush()
         for start in range(0, max(1, len(safe)), _CHUNK_ROWS):
-            sys.stdout.write(safe.slice(start, _CHUNK_ROWS).write_csv(include_header=start == 0))
+            sys.stdout.buffer.write(safe.slice(start, _CHUNK_ROWS).write_csv(include_header=start == 0).encode())
         return
     path = Path(path)
     in_place = path.is_symlink() or (path.exists() and not path.is_file())  # such as /dev/stdout or a pipe

@@ -30,9 +30,9 @@ class Recorder(TrafficProcessor):
         self.rows: list[Ints] = []
         self.silences: list[Rows] = []
 
-    def process(self, events: Readings, clock: Ints) -> Effects:
+    def process(self, events: Readings, watermark: Ints) -> Effects:
         self.rows.append(cast(_Numbered, events).row)
-        return super().process(events, clock)
+        return super().process(events, watermark)
 
     def observe(self, reports: Rows, frames: Frames) -> None:
         self.silences.append(reports[np.isin(reports["status"], (Status.OUTAGE, Status.GAP))])

@@ -18,8 +18,14 @@ EMAILS = "email customeremail billingemail emailbilling receiptemail"
 # Other exports have a customer, a date and an amount too. Each is known by its signs, as an Export is.
 NO_ORDERS = {
     "subscriptions": (
-        *("currentperiodend", "currentperiodendutc", "currentperiodendsat", "currenttermend", "billingcycleanchor"),
-        *("nextpaymentdate", "nextbillingdate", "nextchargedate"),
+        "currentperiodend",
+        "currentperiodendutc",
+        "currentperiodendsat",
+        "currenttermend",
+        "billingcycleanchor",
+        "nextpaymentdate",
+        "nextbillingdate",
+        "nextchargedate",
     ),
     "abandoned checkouts": ("abandonedcheckouturl", "recoverystatus"),
     "customers": ("totalspent totalorders", "totalspent orderscount", "totalspend paymentcount"),

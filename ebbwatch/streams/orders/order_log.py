@@ -13,6 +13,7 @@ from ebbwatch.engine.replay import by_partition
 from ebbwatch.engine.timeline import closing_time
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.files import ReadOptions, Source, read_orders
+from ebbwatch.events.files.rows import TIME
 from ebbwatch.events.times import DAY, Moment, to_datetime, to_ms
 from ebbwatch.events.timing import ORDER_TIMING
 from ebbwatch.models.customers.money import Money
@@ -21,6 +22,8 @@ from ebbwatch.streams.orders.order_lines import may_repeat
 from ebbwatch.streams.orders.spec import WHOLE_REFUND
 
 log = logging.getLogger(__name__)
+
+_ORDER = ["customer_id", "order_id"]
 
 
 @dataclass(frozen=True)
@@ -70,23 +73,20 @@ class OrderLog:
         An order's first version is known from its own time, as nothing better is left of it. A later version, or a
         refund with no date, is known from its `updated_at`, and with none only once the files end.
         """
-        shared = may_repeat(self.frame, ["customer_id", "order_id"])
-        absent = {"refund_id": pl.String, "updated_at": pl.Datetime("ms", "UTC")}
-        rows = pl.concat([self.frame.filter(shared), pl.DataFrame(schema=absent)], how="diagonal")
+        shared = may_repeat(self.frame, _ORDER)  # an order's only row is its first version
         time, updated = pl.col("timestamp").dt.epoch("ms"), pl.col("updated_at").dt.epoch("ms")
         amount, refund_id = pl.col("amount"), pl.col("refund_id")
-        rows = rows.with_columns(
-            refund=pl.when(amount < 0, refund_id.is_null()).then(pl.when(updated.is_null()).then(amount).otherwise(0))
+        optional = pl.select(refund_id=pl.lit(None, pl.String), updated_at=pl.lit(None, TIME)).clear()
+        rows = pl.concat([self.frame.filter(shared), optional], how="diagonal").with_columns(
+            # A refund is no version of its order, and with no id or updated_at, none of another refund.
+            is_refund=(amount < 0) & refund_id.is_null(),
+            refunded=pl.when(amount < 0, refund_id.is_null(), updated.is_null()).then(amount),
+            undated=refund_id.eq_missing(WHOLE_REFUND) & refund_id.is_null().any().over(*_ORDER, "timestamp"),
         )
-        entry = ["customer_id", "order_id", "refund_id", "refund"]  # whose versions these are
-
-        restates = ~pl.struct(*entry, "timestamp", "updated_at").is_first_distinct()
-        has_orders_time = refund_id.is_null().any().over("customer_id", "order_id", "timestamp")
-        rows = rows.with_columns(undated=refund_id.eq_missing(WHOLE_REFUND) & has_orders_time)
-        rows = rows.with_columns(
-            written=updated.fill_null(pl.when(restates | pl.col("undated")).then(self.end_ms - 1).otherwise(time))
-        )
-        is_later = pl.col("undated") | (pl.col("written") > pl.col("written").min().over(entry))
+        versions = [*_ORDER, "refund_id", "is_refund", "refunded"]
+        has_no_date = pl.col("undated") | ~pl.struct(*versions, "timestamp", "updated_at").is_first_distinct()
+        rows = rows.with_columns(written=updated.fill_null(pl.when(has_no_date).then(self.end_ms - 1).otherwise(time)))
+        is_later = pl.col("undated") | (pl.col("written") > pl.col("written").min().over(versions))
         known = rows.select(pl.max_horizontal(time, pl.when(is_later).then("written"))).to_series()
         return self.frame.select(time).to_series().scatter(shared.arg_true(), known)
 
@@ -96,7 +96,7 @@ class OrderLog:
         frame = self.frame
         is_late = self.known_from > frame["timestamp"].dt.epoch("ms")
         purchases = frame.filter(pl.col("amount") >= 0)
-        versions = purchases.filter(may_repeat(purchases, ["customer_id", "order_id"]))
+        versions = purchases.filter(may_repeat(purchases, _ORDER))
         customers = pl.concat([frame.filter(is_late), versions])["customer_id"]
         return replace(self, frame=frame.filter(pl.col("customer_id").is_in(customers.implode())))
 

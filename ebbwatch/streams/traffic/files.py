@@ -94,7 +94,7 @@ def _wide(rows: Rows) -> pl.DataFrame:
     )
     names = {str(at): clean_id(header) for at, header in enumerate(sensors)}
     for name, column in zip(names.values(), values, strict=True):
-        readings = pl.select(timestamp=times, sensor_id=pl.lit(name), **{measure: column})
+        readings = pl.select(column.alias(measure), timestamp=times, sensor_id=pl.lit(name))
         rows.validate(TRAFFIC, readings, among=column.is_not_null())
     kept = rows.finish(pl.DataFrame({"timestamp": times, **dict(zip(names, values, strict=True))}))
     long = kept.unpivot(index=["timestamp", LINE], variable_name="sensor_id", value_name=measure)

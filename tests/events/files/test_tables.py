@@ -1,5 +1,6 @@
 """Tables, and writing results."""
 
+import io
 import zipfile
 from datetime import UTC, datetime
 from pathlib import Path
@@ -106,3 +107,9 @@ def test_a_failed_write_leaves_the_earlier_file(monkeypatch):
     assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("out.xlsx", "earlier")]
     with pytest.raises(EbbwatchError, match="Cannot write"):
         write_frame(pl.DataFrame({"a": [1]}), "out.xlsx/a.csv")
+
+
+def test_standard_output_is_utf8_in_any_locale(monkeypatch):
+    monkeypatch.setattr("sys.stdout", out := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    write_frame(pl.DataFrame({"id": ["Zoë"]}))
+    assert out.buffer.getvalue().decode() == "id\nZoë\n"

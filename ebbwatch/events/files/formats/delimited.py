@@ -142,8 +142,9 @@ def _mend(name: str, text: bytes, separator: str, skipped: int, width: int) -> t
     escaped = re.escape(separator)
     blank = lines.str.contains(rf"^[\s{escaped}]*$") | (numbers <= skipped)
     cell = rf'(?:"(?:[^"]|"")*"|[^"{escaped}]*)'
-    separators = lines.str.replace_all('"[^"]*"', "").str.count_matches(separator, literal=True)
-    whole = lines.str.contains(rf"^{cell}(?:{escaped}{cell})*$") & (separators == width - 1)
+    unquoted = lines.str.replace_all('"[^"]*"', "") if b'"' in text else lines
+    whole = unquoted.str.count_matches(separator, literal=True) == width - 1
+    whole &= lines.str.contains(rf"^{cell}(?:{escaped}{cell})*$")
 
     mended: dict[int, str] = {}
     swallowed: list[int] = []
