@@ -1,4 +1,4 @@
-"""Time the reader beside a bare polars.read_csv, on generated files.
+"""Time the reader on generated files.
 
 python -m benchmarks.reading [--rows 5000000] [--cpu]
 """
@@ -79,9 +79,7 @@ def main():
         path = Path(folder, "data.csv")
         for name, read, columns in samples(arguments.rows):
             pl.DataFrame(columns).write_csv(path, datetime_format="%Y-%m-%d %H:%M:%S")
-            bare, ours = (best_seconds(clock, reader, path) for reader in (pl.read_csv, read))
-            figures = {"polars_s": round(bare, 3), "ebbwatch_s": round(ours, 3), "ratio": round(ours / bare, 2)}
-            print(json.dumps({"file": name, **figures}), flush=True)
+            print(json.dumps({"file": name, "seconds": round(best_seconds(clock, read, path), 3)}), flush=True)
 
 
 if __name__ == "__main__":
