@@ -1,6 +1,13 @@
 """The one way to compile a hot loop, and short names for the arrays that loops take."""
 
+import os
+import shutil
+import tempfile
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -13,6 +20,8 @@ Ints = NDArray[np.integer[Any]]
 Rows = NDArray[Any]  # a structured array
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+KEPT_CACHES = 3  # so that two releases can run side by side
 
 
 def kernel(function: Function) -> Function:
@@ -33,7 +42,35 @@ def subkernel(function: Function) -> Function:
     return _compile(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False, forceinline=True)
 
 
-def _compile(function: Function, **options: Any) -> Function:
+def _compile(function: Function, cache: bool = False, **options: Any) -> Function:
     import numba  # only here, as senders use this module's names for arrays
 
-    return cast(Function, numba.njit(error_model="numpy", **options)(function))
+    # Numba reads the setting as it decorates. It is put back, so that an application's own kernels do not move.
+    config: Any = numba.config
+    users, folder = config.CACHE_DIR, _cache_folder(config.CACHE_DIR)
+    config.CACHE_DIR = folder
+    try:
+        return cast(Function, numba.njit(error_model="numpy", cache=cache and bool(folder), **options)(function))
+    finally:
+        config.CACHE_DIR = users
+
+
+@cache
+def _cache_folder(chosen: str) -> str:
+    """One for this very source, or "" if none can be written.
+
+    Numba notices only an edit to a kernel's own file, so it would keep running an old rule that another file holds.
+    """
+    package = Path(__file__).parent
+    source = sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))).hexdigest()[:16]
+    users = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # Path's can raise
+    for root in filter(None, (chosen, str(package / "__pycache__"), users)):
+        with suppress(OSError):
+            folder = Path(root, "ebbwatch-kernels", source)
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+            folder.touch()
+            for unused in sorted(folder.parent.iterdir(), key=os.path.getmtime)[:-KEPT_CACHES]:
+                shutil.rmtree(unused, ignore_errors=True)
+            return str(folder)
+    return ""

@@ -35,7 +35,7 @@ class Features:
         return self.purchase_days(days) * self.day_value
 
     @cached_property
-    def features(self) -> dict[str, Floats]:
+    def by_name(self) -> dict[str, Floats]:
         """Money is measured against the shop's usual order, so a currency's size makes no difference."""
         profile, record, btyd = self.profiles, self._record, self._btyd
         usual = max(btyd.prior_value * self._unit, 1.0)
@@ -97,7 +97,7 @@ class Features:
         return features
 
     def matrix(self, names: list[str]) -> Floats:
-        return np.array([self.features[name] for name in names], np.float32).T
+        return np.array([self.by_name[name] for name in names], np.float32).T
 
     def _ahead(self, days: Ints | float) -> Floats:
         as_of = self.profiles["as_of"]

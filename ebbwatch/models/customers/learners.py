@@ -25,19 +25,19 @@ class Learners:
     scaling: Floats  # rows of each feature's least and greatest value in training, its mean and its spread
     spend_trust: float = 1.0  # how much of the blend's correction to spend is made
 
-    def inputs(self, outlook: Features) -> Floats:
+    def inputs(self, features: Features) -> Floats:
         """Standardised, and held within what training saw, so that no history can drive a linear model far."""
         least, greatest, mean, spread = self.scaling
-        values = outlook.matrix(self.features).clip(least, greatest)
+        values = features.matrix(self.features).clip(least, greatest)
         values -= mean
         values /= spread
         return np.ascontiguousarray(values, np.float32)
 
-    def log_odds_of_buying(self, candidate: str, outlook: Features, inputs: Floats, days: int) -> Floats:
+    def log_odds_of_buying(self, candidate: str, features: Features, inputs: Floats, days: int) -> Floats:
         if candidate == BTYD:
-            return outlook.log_odds_of_buying(days)
+            return features.log_odds_of_buying(days)
         if candidate == BLEND:
-            return _blend(*(self.log_odds_of_buying(member, outlook, inputs, days) for member in (LINEAR, BOOSTED)))
+            return _blend(*(self.log_odds_of_buying(member, features, inputs, days) for member in (LINEAR, BOOSTED)))
         return log_odds(self.predictors[f"{candidate}.buys"].predict(self._seen_by(candidate, inputs))[:, 1])
 
     def spend(self, candidate: str, inputs: Floats, baseline: Floats) -> Floats:

@@ -82,18 +82,18 @@ class Scorer:
                 f"Give --currency {self.money.currency} and a --rate for each other currency, or train a new model."
             )
 
-    def outlook(self, profiles: Rows, money: Money) -> tuple[Features, Floats]:
+    def features(self, profiles: Rows, money: Money) -> tuple[Features, Floats]:
         """Customers who have bought, and their inputs."""
-        outlook = Features(profiles, money.unit, self.parameters.btyd, self.season)
-        return outlook, self.learners.inputs(outlook)
+        features = Features(profiles, money.unit, self.parameters.btyd, self.season)
+        return features, self.learners.inputs(features)
 
-    def churn(self, outlook: Features, inputs: Floats) -> Floats:
+    def churn(self, features: Features, inputs: Floats) -> Floats:
         model, days = self.parameters.churn_model, self.parameters.churn_days
-        return chance(-self.learners.log_odds_of_buying(model, outlook, inputs, days))
+        return chance(-self.learners.log_odds_of_buying(model, features, inputs, days))
 
-    def spend(self, outlook: Features, inputs: Floats) -> Floats:
+    def spend(self, features: Features, inputs: Floats) -> Floats:
         """Expected net spend over the horizon, not discounted."""
-        return self.learners.spend(self.parameters.clv_model, inputs, outlook.spend(self.parameters.clv_days))
+        return self.learners.spend(self.parameters.clv_model, inputs, features.spend(self.parameters.clv_days))
 
     def score(self, profiles: Rows, money: Money, brief: bool = False) -> Scores:
         """`brief` spares the cluster and the CLV's interval, which then mean nothing."""
@@ -115,8 +115,8 @@ class Scorer:
         return [next(found) if has_bought else NO_PURCHASE for has_bought in bought.tolist()]
 
     def _score_buyers(self, profiles: Rows, money: Money, brief: bool) -> Scores:
-        outlook, inputs = self.outlook(profiles, money)
-        churn, spend = self.churn(outlook, inputs), self.spend(outlook, inputs)
+        features, inputs = self.features(profiles, money)
+        churn, spend = self.churn(features, inputs), self.spend(features, inputs)
         clv = spend * self._discount()
         values = segments.rfm_values(profiles, money.unit)
         rfm = segments.rfm_scores(values, self.arrays["rfm_cuts"])
@@ -125,7 +125,7 @@ class Scorer:
         high = low
         if not brief:
             knots, *ratios = self.arrays["interval"]
-            low, high = (np.interp(interval_position(spend, outlook), knots, ratio) for ratio in ratios)
+            low, high = (np.interp(interval_position(spend, features), knots, ratio) for ratio in ratios)
             cluster = segments.nearest_clusters(values, self.arrays["centroids"], self.arrays["cluster_spread"])
         return Scores(
             rfm[0],
@@ -134,13 +134,13 @@ class Scorer:
             segments.segment_numbers(rfm, profiles["orders"]),
             cluster,
             churn.round(6),
-            self._soon(outlook, inputs, churn).round(6),
+            self._soon(features, inputs, churn).round(6),
             *(amount.round(money.digits) for amount in (clv, clv * low, clv * high, clv * churn)),
         )
 
-    def _soon(self, outlook: Features, inputs: Floats, churn: Floats) -> Floats:
+    def _soon(self, features: Features, inputs: Floats, churn: Floats) -> Floats:
         forest = self.learners.predictors.get(SOON)
-        soon = forest.predict(inputs)[:, 1] if forest else chance(outlook.log_odds_of_buying(SOON_DAYS))
+        soon = forest.predict(inputs)[:, 1] if forest else chance(features.log_odds_of_buying(SOON_DAYS))
         # Two models must not contradict each other: a purchase this week is also one this month.
         return np.minimum(soon, 1 - churn) if self.parameters.churn_days >= SOON_DAYS else np.maximum(soon, 1 - churn)
 
@@ -150,6 +150,6 @@ class Scorer:
         return float(-np.expm1(-decay) / decay) if decay else 1.0
 
 
-def interval_position(spend: Floats, outlook: Features) -> Floats:
+def interval_position(spend: Floats, features: Features) -> Floats:
     """How uncertain spend is depends on how many purchases it stands for, and not on their price."""
-    return np.log(np.maximum(spend, 1e-9) / np.maximum(outlook.day_value, 1e-9))
+    return np.log(np.maximum(spend, 1e-9) / np.maximum(features.day_value, 1e-9))

@@ -88,11 +88,11 @@ def backtest(
 
     model = fit(known, horizons, algorithm=algorithm)
     scorer, buyers = model.parsed(Scorer.of), known.buyers(cutoff)
-    outlook, _ = scorer.outlook(known.profiles(buyers, cutoff), known.money)
+    features, _ = scorer.features(known.profiles(buyers, cutoff), known.money)
     later = whole.books.customers.find(known.books.customers.ids[buyers])
     customers = customer_rows(known.books, scorer, cutoff, customers=buyers).with_columns(
-        btyd_churn=chance(-outlook.log_odds_of_buying(churn_days)),
-        btyd_clv=outlook.spend(horizons.clv_days),
+        btyd_churn=chance(-features.log_odds_of_buying(churn_days)),
+        btyd_clv=features.spend(horizons.clv_days),
         churned=whole.between(later, cutoff, cutoff + churn_days * DAY)[0] == 0,
         bought_soon=whole.between(later, cutoff, cutoff + SOON_DAYS * DAY)[0] > 0,
         spent=whole.between(later, cutoff, cutoff + horizons.clv_days * DAY)[1] / whole.money.unit,

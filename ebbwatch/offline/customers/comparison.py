@@ -42,12 +42,12 @@ def compare(history: History, horizons: Horizons, candidates: Sequence[str], is_
         return None
     learners = fit_learners(rows, candidates)
     later = Snapshots.of(history, [cutoff], history.traded_until, horizons, (btyd, season), VALIDATION_ROWS, pool=1)
-    inputs, outlook = learners.inputs(later.outlook), later.outlook
-    baseline = outlook.spend(later.spend_days)
+    inputs, features = learners.inputs(later.features), later.features
+    baseline = features.spend(later.spend_days)
 
     table, churn_losses, clv_losses = {}, {}, {}
     for name in candidates:
-        churn = chance(-learners.log_odds_of_buying(name, outlook, inputs, horizons.churn_days))
+        churn = chance(-learners.log_odds_of_buying(name, features, inputs, horizons.churn_days))
         spend = learners.spend(name, inputs, baseline)
         table[name] = churn_metrics(~later.bought, churn) | clv_metrics(later.spend, spend)
         # Whether one period as a whole was busy is luck, so the choice is made with each candidate's level put right.

@@ -42,14 +42,14 @@ def untrained() -> Learners:
 
 def fit_learners(rows: Snapshots, candidates: Collection[str]) -> Learners:
     has_a_year = np.average(rows.days_ago < rows.span_days - 365, weights=rows.weights) >= LEAST_SHARE_KNOWN
-    features = rows.outlook.features
+    features = rows.features.by_name
     names = [name for name in features if features[name].std() > 1e-6 and (has_a_year or "year_ago" not in name)]
-    matrix = rows.outlook.matrix(names).astype(np.float64)
+    matrix = rows.features.matrix(names).astype(np.float64)
     learners = Learners({}, names, np.array([matrix.min(0), matrix.max(0), matrix.mean(0), matrix.std(0)]))
-    inputs, predictors = learners.inputs(rows.outlook), {}
+    inputs, predictors = learners.inputs(rows.features), {}
 
     # A Tweedie fit of spend with the baseline as its offset is a weighted fit of their ratio.
-    baseline = np.maximum(rows.outlook.spend(rows.spend_days), 1e-9)
+    baseline = np.maximum(rows.features.spend(rows.spend_days), 1e-9)
     factor = np.maximum(rows.spend, 0) / baseline
     weights = rows.weights * baseline ** (2 - TWEEDIE_POWER)
     weights /= weights.mean()
@@ -71,7 +71,7 @@ def fit_learners(rows: Snapshots, candidates: Collection[str]) -> Learners:
 
 def fit_soon(rows: Snapshots, learners: Learners) -> Predictor | None:
     """The weighted forest for a purchase within a week, calibrated on rows that it did not see."""
-    inputs, order = learners.inputs(rows.outlook), np.random.default_rng(0).permutation(len(rows))
+    inputs, order = learners.inputs(rows.features), np.random.default_rng(0).permutation(len(rows))
     fit, held = np.split(order[: 3 * SLOW_ROWS], [min(len(rows) * 2 // 3, 2 * SLOW_ROWS)])
     if min(np.bincount(rows.bought_soon[part], minlength=2).min() for part in (fit, held)) < 10:
         return None

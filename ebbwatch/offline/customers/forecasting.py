@@ -199,7 +199,7 @@ def _segment_shares(history: History, buyers: Ints, lead_days: Floats) -> Floats
     profiles = history.profiles(buyers[:: -(-len(buyers) // SHARE_CUSTOMERS)].copy(), now)
     values = segments.rfm_values(profiles, unit)
     segment = segments.segment_numbers(segments.rfm_scores(values, segments.rfm_cuts(values)), profiles["orders"])
-    outlook = Features(profiles, unit, *fit_baseline(history, now)[:2])
-    so_far = [np.bincount(segment, outlook.spend(days) + 1e-9 * days, len(segments.SEGMENTS)) for days in lead_days]
+    features = Features(profiles, unit, *fit_baseline(history, now)[:2])
+    so_far = [np.bincount(segment, features.spend(days) + 1e-9 * days, len(segments.SEGMENTS)) for days in lead_days]
     spend = np.maximum(np.diff(so_far, axis=0).T, 0)
     return np.asarray(spend / spend.sum(axis=0))

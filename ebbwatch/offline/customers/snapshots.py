@@ -32,7 +32,7 @@ class Horizons:
 class Snapshots:
     """Nothing here looks past the end that it was made for."""
 
-    outlook: Features
+    features: Features
     horizons: Horizons
     span_days: float  # of the history
     repeat_customers: int  # in the whole shop, at the end

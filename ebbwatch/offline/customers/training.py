@@ -116,7 +116,7 @@ def fit(
     )
     scorer = Scorer(parameters, history.money, season, learners, {})
     sample = history.profiles(buyers[:: -(-len(buyers) // SUMMARY_CUSTOMERS)].copy(), end_ms)
-    parameters, arrays = _summarise(scorer, *scorer.outlook(sample, history.money), rows)
+    parameters, arrays = _summarise(scorer, *scorer.features(sample, history.money), rows)
     for name, predictor in learners.predictors.items():
         arrays |= in_section(name, predictor.arrays)
     for note in notes:
@@ -157,6 +157,6 @@ def _summarise(scorer: Scorer, now: Features, inputs: Any, rows: Snapshots | Non
 def _interval(scorer: Scorer, rows: Snapshots | None) -> Any:
     if rows is None or (whole := rows.spend_days == rows.horizons.clv_days).sum() < 2_000:
         return summaries.simulated_interval_table()
-    spend = scorer.spend(rows.outlook, scorer.learners.inputs(rows.outlook))
-    columns = interval_position(spend, rows.outlook), spend, rows.spend, rows.weights
+    spend = scorer.spend(rows.features, scorer.learners.inputs(rows.features))
+    columns = interval_position(spend, rows.features), spend, rows.spend, rows.weights
     return summaries.interval_table(*(column[whole] for column in columns))

@@ -1,9 +1,13 @@
-"""How a namespace comes to have one currency, and why an order in another is rejected."""
+"""How a namespace or a file comes to have one currency, and why an order in another is rejected."""
 
+import msgspec
 import numpy as np
+import polars as pl
 
 from ebbwatch.engine.processor import Agree
+from ebbwatch.errors import EbbwatchError
 from ebbwatch.models.customers.money import CODES, MICROS, Money, currency_code, digits_of
+from ebbwatch.models.site import Site
 from ebbwatch.streams.orders.books import Books
 from ebbwatch.streams.orders.spec import Orders
 
@@ -50,3 +54,24 @@ def why_rejected(money: Money, named: str) -> str:
         f"{REJECTED_WORDS} {code} and the books are in {money.currency}. To convert it, {advice} "
         f"If the books should be in {code}, run `ebbwatch customers currency {code}`."
     )
+
+
+def with_currency(site: Site, orders: pl.DataFrame) -> Site:
+    """Name a file's one currency, and check that every other has a rate."""
+    named = orders.select(pl.coalesce(pl.col("^currency$"), pl.lit(""))).to_series()
+    codes = list(dict.fromkeys(map(currency_code, named.unique(maintain_order=True))))
+    money = Money.of(site)
+    if not money.currency:
+        money = Money(next((code for code in codes if code in CODES), ""))
+        if not digits_of(money.currency) and (orders["amount"].filter(named == "") % 1 != 0).any():
+            raise EbbwatchError(
+                f"Some orders are in {money.currency}, and others have cents and no currency. "
+                f"Add --currency YOURS --rate {money.currency}=N, where N is one unit's worth in yours."
+            )
+    if lacking := [code for code in codes if np.isnan(money.rate(code))]:
+        currency, rates = money.currency or "YOURS", " ".join(f"--rate {code}=N" for code in lacking[:5])
+        raise EbbwatchError(
+            f"The orders are in {', '.join(sorted(filter(None, codes))[:10])}, and currencies are never added without "
+            f"your rates. Add --currency {currency} {rates}, where N is one unit's worth in {currency}."
+        )
+    return msgspec.structs.replace(site, currency=money.currency or None)

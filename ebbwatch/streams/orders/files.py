@@ -41,12 +41,6 @@ BROWSING = (
     "begincheckout checkoutstarted startedcheckout addshippinginfo addpaymentinfo sessionstart firstvisit scroll "
     "login signup"
 )
-EVENT_TYPES = {
-    **dict.fromkeys(
-        ("buy", "purchased", "transaction", "ordercompleted", "placedorder", "checkoutcompleted"), "purchase"
-    ),
-    **dict.fromkeys(("orderrefunded", "refundedorder"), "refund"),
-}
 
 
 class _OrderRows(Rows):
@@ -119,7 +113,11 @@ def _validated(rows: Rows, frame: pl.DataFrame) -> pl.DataFrame:
     if "refunded" in frame:
         rows.validate(ORDERS, frame.with_columns(amount="refunded"), among=frame["refunded"].is_not_null())
     is_refund = pl.col("type").is_in(REFUNDS).fill_null(False).alias(IS_REFUND)
-    return frame.with_columns(is_refund, amount=amounts).drop("type")
+    frame = frame.with_columns(is_refund, amount=amounts).drop("type")
+    # With no sign and no id of its own, a refund of nothing would pass for its order's cancellation.
+    has_no_id = frame["refund_id"].is_null() if "refund_id" in frame else True
+    rows.ignore(frame[IS_REFUND] & (frame["amount"] == 0) & has_no_id)
+    return frame
 
 
 def _customers(rows: _OrderRows) -> pl.Series:
@@ -171,7 +169,7 @@ def _money(rows: Rows, header: str, field: str) -> pl.Series:
 def _types(rows: Rows) -> pl.Series:
     """Each row's `type`, if a column holds them. Rows of browsing are left out."""
     header = next(iter(rows.columns.candidates("type")), None)
-    words = rows.words(header).replace(EVENT_TYPES) if header else pl.Series(dtype=pl.String)
+    words = rows.words(header) if header else pl.Series(dtype=pl.String)
     browsing = words.is_in(BROWSING.split())
     known = words.is_in(PURCHASES + REFUNDS) | browsing
     if header and (known.sum() * 2 >= known.count() > 0 or "type" in rows.columns.given):

@@ -88,7 +88,7 @@ class Formatter:
     def _overdue(self, profiles: Rows) -> list[Words]:
         assert self.scorer is not None  # with no model nobody is overdue
         money, words = self.books.money, []
-        churn = self.scorer.churn(*self.scorer.outlook(profiles, money)).round(4)
+        churn = self.scorer.churn(*self.scorer.features(profiles, money)).round(4)
         columns = (
             churn,
             (profiles["as_of"] - profiles["last_purchase"]) // DAY,

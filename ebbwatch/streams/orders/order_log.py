@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
-import msgspec
 import polars as pl
 
 from ebbwatch.compiled import Ints
@@ -16,8 +15,8 @@ from ebbwatch.events.files import ReadOptions, Source, read_orders
 from ebbwatch.events.files.rows import TIME
 from ebbwatch.events.times import DAY, Moment, to_datetime, to_ms
 from ebbwatch.events.timing import ORDER_TIMING
-from ebbwatch.models.customers.money import Money
 from ebbwatch.models.site import Site
+from ebbwatch.streams.orders.currency import with_currency
 from ebbwatch.streams.orders.order_lines import may_repeat
 from ebbwatch.streams.orders.spec import WHOLE_REFUND
 
@@ -51,7 +50,7 @@ class OrderLog:
                 to_datetime(times[-strays]).date(),
                 to_datetime(end_ms).date(),
             )
-        return cls(loaded.frame, _with_currency(site, loaded.frame), end_ms, len(loaded.rejects), loaded.duplicates)
+        return cls(loaded.frame, with_currency(site, loaded.frame), end_ms, len(loaded.rejects), loaded.duplicates)
 
     def before(self, cutoff: Moment | int | None) -> Self:
         """What was known before an instant."""
@@ -105,18 +104,3 @@ class OrderLog:
         count = -(-len(self.frame) // size)
         group = (pl.coalesce("customer_id", "order_id", "^refund_id$").hash() % count).cast(pl.Int16)
         return [rows for _, rows in by_partition(self.frame.select(group).to_series().to_numpy(), count)]
-
-
-def _with_currency(site: Site, frame: pl.DataFrame) -> Site:
-    """Name the file's one currency, or check that every other has a rate."""
-    named = frame.select(pl.coalesce(pl.col("^currency$"), pl.lit("")).unique().str.to_uppercase()).to_series()
-    codes = sorted(set(named) - {""})
-    money = Money.of(site)
-    currency = money.currency or (codes[0] if codes else "")
-    if lacking := [code for code in codes if code != currency and code not in money.rates]:
-        rates = " ".join(f"--rate {code}=N" for code in lacking[:5])
-        raise EbbwatchError(
-            f"The orders are in {', '.join(codes[:10])}, and currencies are never added without your rates. "
-            f"Add --currency {currency} {rates}, where N is one unit's worth in {currency}."
-        )
-    return msgspec.structs.replace(site, currency=currency or None)

@@ -31,8 +31,21 @@ if TYPE_CHECKING:
     from ebbwatch.models.folder import Model
     from ebbwatch.streams.orders.processor import OrdersProcessor
 
-PURCHASES = ("purchase", "sale", "order", "payment", "charge", "invoice")
-REFUNDS = ("refund", "refunded", "return", "returned", "creditnote", "chargeback")
+PURCHASES = (
+    "purchase",
+    "sale",
+    "order",
+    "payment",
+    "charge",
+    "invoice",
+    "buy",
+    "purchased",
+    "transaction",
+    "ordercompleted",
+    "placedorder",
+    "checkoutcompleted",
+)
+REFUNDS = ("refund", "refunded", "return", "returned", "creditnote", "chargeback", "orderrefunded", "refundedorder")
 # Statuses. With the first, no money changed hands, though a later attempt under the same id may succeed.
 UNPAID = (
     "failed paymentfailed declined blocked incomplete uncaptured draft autodraft checkoutdraft pendingpayment "

@@ -12,6 +12,7 @@ from ebbwatch.events.times import to_ms
 from ebbwatch.models.site import Site
 from ebbwatch.offline.customers.backtesting import backtest
 from ebbwatch.offline.customers.history import History
+from ebbwatch.offline.customers.scoring import score
 from ebbwatch.offline.customers.snapshots import as_known, profiles_as_known
 from ebbwatch.streams.orders.order_log import OrderLog
 
@@ -86,3 +87,8 @@ def test_undated_refunds_do_not_change_a_backtests_predictions():
 def test_the_ledger_decides_which_rows_count(rows, revenue, customer):
     history = History(log_of(*(row | {"customer_id": customer} for row in rows)))
     assert history.sales()["amount"].sum() == revenue + LAST["amount"]
+
+
+def test_a_refund_of_nothing_does_not_cancel_its_order():
+    rows = {"date": ["2024-01-01", "2024-01-02"], "customer": "a", "order_id": 1, "amount": [100, 0]}
+    assert score(pl.DataFrame(rows | {"type": ["sale", "refund"]})).customers["net_spend"].to_list() == [100]

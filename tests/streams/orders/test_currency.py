@@ -57,10 +57,12 @@ def test_a_sign_is_its_currency_and_other_text_names_none():
     assert "EUO, which is no ISO 4217 code" in till.reasons[0]
 
 
-def test_cents_are_never_rounded_away_by_a_currency_that_has_none():
+def test_cents_are_never_rounded_away_by_a_currency_that_has_none(model):
     till = Till()
     assert till.send(order(1, amount=58.47), order(2, currency="JPY")) == {"applied": 1, "rejected": 1}
     assert "earlier orders had cents" in till.reasons[0]
+    with pytest.raises(EbbwatchError, match="others have cents"):
+        score(frame([order(1, amount=58.47), order(2, currency="JPY")]), model)
     till.restart(Setup(None, {"currency": "JPY"}))
     till.restart()
     assert till.row("ann", "net_spend", "currency") == (58.47, "JPY")
