@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
-import msgspec
 import polars as pl
 
 from ebbwatch.compiled import Ints
@@ -13,14 +12,17 @@ from ebbwatch.engine.replay import by_partition
 from ebbwatch.engine.timeline import closing_time
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.files import ReadOptions, Source, read_orders
+from ebbwatch.events.files.rows import TIME
 from ebbwatch.events.times import DAY, Moment, to_datetime, to_ms
 from ebbwatch.events.timing import ORDER_TIMING
-from ebbwatch.models.customers.money import Money
 from ebbwatch.models.site import Site
+from ebbwatch.streams.orders.currency import with_currency
 from ebbwatch.streams.orders.order_lines import may_repeat
 from ebbwatch.streams.orders.spec import WHOLE_REFUND
 
 log = logging.getLogger(__name__)
+
+_ORDER = ["customer_id", "order_id"]
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class OrderLog:
                 to_datetime(times[-strays]).date(),
                 to_datetime(end_ms).date(),
             )
-        return cls(loaded.frame, _with_currency(site, loaded.frame), end_ms, len(loaded.rejects), loaded.duplicates)
+        return cls(loaded.frame, with_currency(site, loaded.frame), end_ms, len(loaded.rejects), loaded.duplicates)
 
     def before(self, cutoff: Moment | int | None) -> Self:
         """What was known before an instant."""
@@ -70,23 +72,20 @@ class OrderLog:
         An order's first version is known from its own time, as nothing better is left of it. A later version, or a
         refund with no date, is known from its `updated_at`, and with none only once the files end.
         """
-        shared = may_repeat(self.frame, ["customer_id", "order_id"])
-        absent = {"refund_id": pl.String, "updated_at": pl.Datetime("ms", "UTC")}
-        rows = pl.concat([self.frame.filter(shared), pl.DataFrame(schema=absent)], how="diagonal")
+        shared = may_repeat(self.frame, _ORDER)  # an order's only row is its first version
         time, updated = pl.col("timestamp").dt.epoch("ms"), pl.col("updated_at").dt.epoch("ms")
         amount, refund_id = pl.col("amount"), pl.col("refund_id")
-        rows = rows.with_columns(
-            refund=pl.when(amount < 0, refund_id.is_null()).then(pl.when(updated.is_null()).then(amount).otherwise(0))
+        optional = pl.select(refund_id=pl.lit(None, pl.String), updated_at=pl.lit(None, TIME)).clear()
+        rows = pl.concat([self.frame.filter(shared), optional], how="diagonal").with_columns(
+            # A refund is no version of its order, and with no id or updated_at, none of another refund.
+            is_refund=(amount < 0) & refund_id.is_null(),
+            refunded=pl.when(amount < 0, refund_id.is_null(), updated.is_null()).then(amount),
+            undated=refund_id.eq_missing(WHOLE_REFUND) & refund_id.is_null().any().over(*_ORDER, "timestamp"),
         )
-        entry = ["customer_id", "order_id", "refund_id", "refund"]  # whose versions these are
-
-        restates = ~pl.struct(*entry, "timestamp", "updated_at").is_first_distinct()
-        has_orders_time = refund_id.is_null().any().over("customer_id", "order_id", "timestamp")
-        rows = rows.with_columns(undated=refund_id.eq_missing(WHOLE_REFUND) & has_orders_time)
-        rows = rows.with_columns(
-            written=updated.fill_null(pl.when(restates | pl.col("undated")).then(self.end_ms - 1).otherwise(time))
-        )
-        is_later = pl.col("undated") | (pl.col("written") > pl.col("written").min().over(entry))
+        versions = [*_ORDER, "refund_id", "is_refund", "refunded"]
+        has_no_date = pl.col("undated") | ~pl.struct(*versions, "timestamp", "updated_at").is_first_distinct()
+        rows = rows.with_columns(written=updated.fill_null(pl.when(has_no_date).then(self.end_ms - 1).otherwise(time)))
+        is_later = pl.col("undated") | (pl.col("written") > pl.col("written").min().over(versions))
         known = rows.select(pl.max_horizontal(time, pl.when(is_later).then("written"))).to_series()
         return self.frame.select(time).to_series().scatter(shared.arg_true(), known)
 
@@ -96,7 +95,7 @@ class OrderLog:
         frame = self.frame
         is_late = self.known_from > frame["timestamp"].dt.epoch("ms")
         purchases = frame.filter(pl.col("amount") >= 0)
-        versions = purchases.filter(may_repeat(purchases, ["customer_id", "order_id"]))
+        versions = purchases.filter(may_repeat(purchases, _ORDER))
         customers = pl.concat([frame.filter(is_late), versions])["customer_id"]
         return replace(self, frame=frame.filter(pl.col("customer_id").is_in(customers.implode())))
 
@@ -105,18 +104,3 @@ class OrderLog:
         count = -(-len(self.frame) // size)
         group = (pl.coalesce("customer_id", "order_id", "^refund_id$").hash() % count).cast(pl.Int16)
         return [rows for _, rows in by_partition(self.frame.select(group).to_series().to_numpy(), count)]
-
-
-def _with_currency(site: Site, frame: pl.DataFrame) -> Site:
-    """Name the file's one currency, or check that every other has a rate."""
-    named = frame.select(pl.coalesce(pl.col("^currency$"), pl.lit("")).unique().str.to_uppercase()).to_series()
-    codes = sorted(set(named) - {""})
-    money = Money.of(site)
-    currency = money.currency or (codes[0] if codes else "")
-    if lacking := [code for code in codes if code != currency and code not in money.rates]:
-        rates = " ".join(f"--rate {code}=N" for code in lacking[:5])
-        raise EbbwatchError(
-            f"The orders are in {', '.join(codes[:10])}, and currencies are never added without your rates. "
-            f"Add --currency {currency} {rates}, where N is one unit's worth in {currency}."
-        )
-    return msgspec.structs.replace(site, currency=currency or None)
