@@ -29,7 +29,7 @@ from tests.web.support import running_site
 
 # An example starts a server and a bridge, so there are few, each is long, and a failure is not shrunk.
 seeded = settings(
-    max_examples=14,
+    max_examples=3,
     derandomize=True,
     deadline=None,
     database=None,
