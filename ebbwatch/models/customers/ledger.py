@@ -76,7 +76,7 @@ class Postings(NamedTuple):
     time: Ints
     amount: Ints
     identity: Ints  # 0 where the order has no id
-    further_refund: Ints  # a second identity, for a refund with neither refund_id nor updated_at; otherwise 0
+    by_content: Ints  # a second identity, for a refund with no refund_id; otherwise 0
     updated: Ints
     history: Bools
 
@@ -152,15 +152,24 @@ def _enter(ledger: Ledger, customer: int, postings: Postings, row: int, watermar
 
 @subkernel
 def _identify(ledger: Ledger, customer: int, postings: Postings, row: int) -> Any:
-    """An order's first refund with no id is known by the order. One with another time or amount is a further refund."""
-    identity, further = postings.identity[row], postings.further_refund[row]
-    if not further:
+    """Tell apart an order's refunds that have no id.
+
+    Those with updated_at are versions of one refund, which is known by its order. One without is known by its time and
+    amount. Where both kinds agree in time and amount, they are the same refund, as in a file and on the stream.
+    """
+    identity, by_content = postings.identity[row], postings.by_content[row]
+    if not by_content:
         return identity
-    first = _find(ledger, customer, identity)
-    if first == NONE:  # it may have been compacted, and have left a further one behind
-        return identity if _find(ledger, customer, further) == NONE else further
-    entry = ledger.entries[first]
-    return identity if entry["time"] == postings.time[row] and entry["amount"] == postings.amount[row] else further
+    at = _find(ledger, customer, identity)
+    if postings.updated[row] == NO_TIME:
+        is_same = at != NONE and ledger.entries[at]["time"] == postings.time[row]
+        return identity if is_same and ledger.entries[at]["amount"] == postings.amount[row] else by_content
+    twin = _find(ledger, customer, by_content)
+    if at == NONE and twin != NONE:
+        ledger.entries[twin]["stamp"], ledger.entries[twin]["key"] = identity >> 32, identity & 0xFFFFFFFF
+        if ledger.accounts[customer]["entries"] > SHORT_LIST:
+            _index(ledger, twin, np.int64(1))
+    return identity
 
 
 @subkernel

@@ -109,8 +109,8 @@ class Books:
         amount, lacking = self.money.to_minor(orders.amount_micros, orders.currency)
         orders = emptied(orders, lacking)
         customer = self.customers.add(orders.entity)
-        identity, further_refund = identities(orders, hashes)
-        postings = Postings(customer, orders.time, amount, identity, further_refund, orders.updated, orders.history)
+        identity, by_content = identities(orders, hashes)
+        postings = Postings(customer, orders.time, amount, identity, by_content, orders.updated, orders.history)
         self.make_room(postings)
         return postings, lacking
 
@@ -191,16 +191,16 @@ class Books:
 def identities(orders: Orders, customer_hashes: Ints) -> tuple[Ints, Ints]:
     """Hash customer, order_id and refund_id. A refund with no id of its own is still not the order that it names.
 
-    Such a refund also has a second identity, as if its time and amount were its id, unless it has versions.
+    Such a refund also has a second identity, as if its time and amount were its id.
     """
     order, refund = orders.order_id.fingerprints(), orders.refund_id.fingerprints()
     mixed = _mix(order, np.where(refund == 0, orders.is_refund, refund), customer_hashes)
     identity = np.where(orders.order_id.sizes + orders.refund_id.sizes > 0, mixed, 0)
-    further = np.zeros(len(orders), np.int64)
-    if len(rows := np.flatnonzero(orders.is_refund & (refund == 0) & (identity != 0) & (orders.updated == NO_TIME))):
+    by_content = np.zeros(len(orders), np.int64)
+    if len(rows := np.flatnonzero(orders.is_refund & (refund == 0) & (identity != 0))):
         ids = Texts.of(list(map("{}:{}".format, orders.time[rows].tolist(), (-orders.amount_micros[rows]).tolist())))
-        further[rows] = _mix(order[rows], ids.fingerprints(), customer_hashes[rows])
-    return identity, further
+        by_content[rows] = _mix(order[rows], ids.fingerprints(), customer_hashes[rows])
+    return identity, by_content
 
 
 def _mix(order: Ints, refund: Ints, customer: Ints) -> Ints:

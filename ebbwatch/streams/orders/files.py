@@ -109,6 +109,7 @@ def _convert(rows: _OrderRows) -> pl.DataFrame:
 def _validated(rows: Rows, frame: pl.DataFrame) -> pl.DataFrame:
     """With each amount as the spec signs it."""
     rows.require(frame["amount"], "amount")
+    is_zero = frame["amount"] == 0
     amounts = rows.validate(ORDERS, frame).amount_micros / MICROS
     if "refunded" in frame:
         rows.validate(ORDERS, frame.with_columns(amount="refunded"), among=frame["refunded"].is_not_null())
@@ -116,7 +117,7 @@ def _validated(rows: Rows, frame: pl.DataFrame) -> pl.DataFrame:
     frame = frame.with_columns(is_refund, amount=amounts).drop("type")
     # With no sign and no id of its own, a refund of nothing would pass for its order's cancellation.
     has_no_id = frame["refund_id"].is_null() if "refund_id" in frame else True
-    rows.ignore(frame[IS_REFUND] & (frame["amount"] == 0) & has_no_id)
+    rows.ignore(frame[IS_REFUND] & is_zero & has_no_id)
     return frame
 
 

@@ -52,7 +52,7 @@ def _enter_guests(books: Books, identities: Ints, times: Ints) -> None:
         time=times[order],
         amount=zeros,
         identity=identities[order],
-        further_refund=zeros,
+        by_content=zeros,
         updated=zeros + LATEST,
         history=zeros.astype(np.bool_),
     )

@@ -57,8 +57,8 @@ class Compactions:
             orders, customers = decoded.events, processor.books.customers.find(decoded.events.entity)
             rows = np.flatnonzero((customers >= 0) & (orders.time <= through[customers]))
             # A refund with no id is told from the order's other refunds by its time and amount.
-            identity, further_refund = identities(orders, orders.entity.fingerprints())
-            identity = np.where(further_refund, further_refund, identity)
+            identity, by_content = identities(orders, orders.entity.fingerprints())
+            identity = np.where((by_content != 0) & (orders.updated == NO_TIME), by_content, identity)
             by_version = rows[np.lexsort((orders.time[rows], orders.updated[rows]))].tolist()
             for row in sorted({int(identity[row]) or -row: row for row in by_version}.values()):
                 # The ledger cannot tell that an order with no id is back already, from an earlier repair.

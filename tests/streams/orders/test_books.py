@@ -125,6 +125,16 @@ def test_customers_and_guests_meet_the_same_rules(customer, events, total):
     assert till.rows()["net_spend"].to_list() == [total] * bool(customer)
 
 
+@pytest.mark.parametrize("others", [0, 30])
+def test_refunds_with_no_id_add_up_alike_in_any_order_and_when_repeated(others):
+    ten, five = (order(2, amount=amount, order_id="a") for amount in (-10, -5))
+    seven = order(3, amount=-7, order_id="a")
+    for arrival in permutations([ten, five, seven, seven | {"updated_at": at(3)}]):
+        till = Till()
+        till.send(*weekly("ann", others, amount=0), *arrival * 2)
+        assert revenue(till) == -22
+
+
 @pytest.mark.parametrize("pause_days", [1, 60])
 @pytest.mark.parametrize("arrival", [(2, 1, 0), (0, 2, 1), (1, 0, 2, 1)])
 def test_history_may_be_loaded_in_any_order_and_at_any_time(arrival, pause_days):
