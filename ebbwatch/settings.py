@@ -18,7 +18,7 @@ from pydantic_settings import (
 )
 
 from ebbwatch.errors import EbbwatchError
-from ebbwatch.zones import check_timezone
+from ebbwatch.events.times import check_timezone
 
 SITE_FIELDS = ("timezone", "holidays", "currency", "rates", "false_alerts_per_day")
 

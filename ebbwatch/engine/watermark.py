@@ -123,8 +123,9 @@ def _follow(
             stretches[at]["live"], mark["live_since"] = True, min(mark["live_since"], time)
         if not before:
             mark["origin"] = time
-        # A backfill, of what came before the stream began, says nothing against the stream's later times.
-        if is_latest and not is_history[row] and stretches[at]["last"] >= mark["origin"]:
+        # A backfill, of what came not long before the stream began, says nothing against the stream's later times.
+        is_backfill = mark["origin"] - timing.far_ms <= time < mark["origin"]
+        if is_latest and not is_history[row] and not is_backfill:
             for later in range(at + 1, size):
                 stretches[later]["returns"] += 1
         mark["stretches"] = size

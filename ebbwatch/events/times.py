@@ -2,7 +2,7 @@
 
 import time
 from datetime import UTC, date, datetime, timedelta
-from zoneinfo import ZoneInfo
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from ebbwatch.errors import EbbwatchError
 
@@ -41,3 +41,10 @@ def to_ms(moment: Moment, timezone: str = "UTC") -> int:
 
 def to_datetime(time_ms: int) -> datetime:
     return EPOCH + timedelta(milliseconds=int(time_ms))
+
+
+def check_timezone(name: str | None) -> None:
+    try:
+        ZoneInfo(name or "UTC")
+    except (ZoneInfoNotFoundError, OSError, ValueError):
+        raise EbbwatchError(f"{name!r} is not a time zone. Use a name such as Europe/Berlin.") from None

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from ebbwatch.zones import check_timezone
+from ebbwatch.events.times import check_timezone
 
 
 class Site(Struct, frozen=True):

@@ -9,12 +9,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
-from ebbwatch.errors import EbbwatchError, UnavailableError
+from ebbwatch.errors import ConflictError, EbbwatchError, NotFoundError, TooLargeError, UnavailableError
 from ebbwatch.web import api, console
 from ebbwatch.web.access import Access
 from ebbwatch.web.api.openapi import describe
 from ebbwatch.web.backend import Backend
-from ebbwatch.web.backend.errors import ConflictError, NotFoundError, TooLargeError
 from ebbwatch.web.console.pages import error_page
 from ebbwatch.web.guard import FOR_PROGRAMS, Guard
 

@@ -67,7 +67,7 @@ def test_alerts_wait_for_a_dead_receiver_across_restarts_however_long(hooked, re
     raise_alert(hooked, "s1", ago_s=20)
     raise_alert(hooked, "s1", "resolved", ago_s=20)
     drain(changed(hooked, webhook=None, routes=[route]))
-    assert "2 letters for webhook stay" in caplog.text
+    assert "2 messages for webhook stay" in caplog.text
     assert not any(secret in caplog.text for secret in ("hunter2", "hook-token", SECRET))
     with pytest.MonkeyPatch.context() as later:
         later.setattr(time, "time", lambda now=time.time: now() + DAY_S)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ebbwatch.web.backend.errors import TooLargeError
+from ebbwatch.errors import TooLargeError
 from ebbwatch.web.backend.intake import MAX_EVENTS, split_body
 from ebbwatch.web.guard import MAX_BODY_BYTES
 

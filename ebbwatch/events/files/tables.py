@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 
 import polars as pl
 
+from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.controls import AS_WRITTEN
 from ebbwatch.events.files.columns import Expected, match_header
 from ebbwatch.events.files.formats import open_sheets
@@ -190,3 +191,9 @@ def _whole_if_possible(numbers: pl.Series) -> pl.Series:
 def _tidy_text(cells: pl.Series) -> pl.Series:
     text = as_text(cells).str.normalize("NFC").str.replace_all("\xa0", " ", literal=True)
     return pl.select(pl.when(~text.str.to_lowercase().is_in(_NO_TEXT)).then(text)).to_series()
+
+
+def require_columns(frame: pl.DataFrame, names: Sequence[str], advice: str, most_shown: int = 25) -> None:
+    if absent := [name for name in names if name not in frame]:
+        shown = ", ".join(frame.columns[:most_shown]) + (", ..." if frame.width > most_shown else "")
+        raise EbbwatchError(f"The table has no column {', '.join(map(repr, absent))}. {advice}. It has: {shown}.")

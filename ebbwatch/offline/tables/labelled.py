@@ -13,12 +13,12 @@ from ebbwatch.compiled import Floats, Ints
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.files import ReadOptions, Source, read_table
 from ebbwatch.events.files.loaded import counted
+from ebbwatch.events.files.tables import require_columns
 from ebbwatch.models.tables.cells import category_key
 from ebbwatch.models.tables.encoder import Column
 from ebbwatch.models.tables.scorer import Label, Target
 from ebbwatch.offline.estimators.folds import Folds, stratified_folds
 from ebbwatch.offline.tables.related import groups_of_rows, owner_columns, twins_of
-from ebbwatch.offline.tables.required import require_columns
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ from ebbwatch.compiled import Floats
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.files import ReadOptions, Source, read_table
 from ebbwatch.events.files.loaded import counted
+from ebbwatch.events.files.tables import require_columns
 from ebbwatch.models.folder import Model
 from ebbwatch.models.tables.encoder import UNSEEN
 from ebbwatch.models.tables.scorer import TableScorer
-from ebbwatch.offline.tables.required import require_columns
 from ebbwatch.offline.threads import in_threads
 
 log = logging.getLogger(__name__)

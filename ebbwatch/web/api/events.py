@@ -7,11 +7,10 @@ import msgspec
 from fastapi import APIRouter, HTTPException, Path, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from ebbwatch.errors import UnavailableError
+from ebbwatch.errors import ConflictError, UnavailableError
 from ebbwatch.events.stream import STREAMS, UNREADABLE, explain
 from ebbwatch.models.tables.scorer import score_records
 from ebbwatch.web.api.common import Problem, Served, answers, as_json, schema_of
-from ebbwatch.web.backend.errors import ConflictError
 from ebbwatch.web.backend.intake import MAX_EVENTS, NEEDS_MODEL, NOT_CONFIRMED, Receipt, split_body
 
 DURABLE_WITHIN_SECONDS = 15

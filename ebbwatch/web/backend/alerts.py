@@ -15,6 +15,7 @@ import polars as pl
 from ebbwatch.consumers.commands import submit
 from ebbwatch.engine.alert_views import LOGGED_KINDS
 from ebbwatch.engine.stored import partition_of
+from ebbwatch.errors import NotFoundError
 from ebbwatch.events.alerts import Alert, Severity
 from ebbwatch.events.controls import MARK, Control
 from ebbwatch.events.stream import MONITOR_KINDS, STREAMS
@@ -25,7 +26,6 @@ from ebbwatch.state import queries
 from ebbwatch.state.metadata import ALERTS, MARKS, OPEN_ALERTS, Metadata
 from ebbwatch.state.registry import Registry
 from ebbwatch.state.store import PartitionId, Store
-from ebbwatch.web.backend.errors import NotFoundError
 from ebbwatch.web.backend.ranked import TOP, Place, Ranked, descending, from_cursor, to_cursor
 from ebbwatch.web.backend.streams import Streams
 

@@ -12,7 +12,7 @@ import msgspec
 import polars as pl
 
 from ebbwatch.consumers.commands import submit
-from ebbwatch.errors import EbbwatchError, UnavailableError
+from ebbwatch.errors import EbbwatchError, NotFoundError, UnavailableError
 from ebbwatch.events.controls import ERASE, Control
 from ebbwatch.events.ids import MAX_ID_BYTES, clean_id
 from ebbwatch.events.texts import Texts
@@ -25,7 +25,6 @@ from ebbwatch.state.registry import Registry
 from ebbwatch.state.store import Store
 from ebbwatch.streams.orders import queries as order_queries
 from ebbwatch.web.backend.background import Background
-from ebbwatch.web.backend.errors import NotFoundError
 from ebbwatch.web.backend.ranked import TOP, Place, Ranked, descending, from_cursor, to_cursor
 from ebbwatch.web.backend.revenue import revenue_forecast
 from ebbwatch.web.backend.streams import Streams

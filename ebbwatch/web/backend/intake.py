@@ -12,7 +12,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from ebbwatch.errors import EbbwatchError, UnavailableError
+from ebbwatch.errors import ConflictError, EbbwatchError, TooLargeError, UnavailableError
 from ebbwatch.events.stream import MAX_EVENT_BYTES, STREAMS, UNREADABLE
 from ebbwatch.events.times import now_ms
 from ebbwatch.events.timing import TOLERANCE_MS, is_simulated, why_ahead
@@ -20,7 +20,6 @@ from ebbwatch.log import open_publisher
 from ebbwatch.log.port import Publisher
 from ebbwatch.producers.routing import publish
 from ebbwatch.settings import Settings
-from ebbwatch.web.backend.errors import ConflictError, TooLargeError
 from ebbwatch.web.backend.streams import Streams
 
 MAX_EVENTS = 100_000

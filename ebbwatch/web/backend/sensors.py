@@ -6,6 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from ebbwatch.engine.processor import Setup
+from ebbwatch.errors import NotFoundError
 from ebbwatch.events.sensors import Sensor, SensorMap
 from ebbwatch.events.texts import Texts
 from ebbwatch.state.registry import Registry
@@ -13,7 +14,6 @@ from ebbwatch.state.store import Store
 from ebbwatch.streams.traffic import queries as traffic_queries
 from ebbwatch.streams.traffic.views import SENSORS, SensorRow
 from ebbwatch.web.backend.alerts import MarkedAlert
-from ebbwatch.web.backend.errors import NotFoundError
 
 Health = Literal["healthy", "faulty", "silent", "muted", "retired"]
 

@@ -11,6 +11,7 @@ import plotly.graph_objects as go
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
+from ebbwatch.errors import NotFoundError
 from ebbwatch.events.alerts import Alert
 from ebbwatch.models.traffic.reports import MEASURES
 from ebbwatch.offline.traffic import charts
@@ -19,7 +20,6 @@ from ebbwatch.streams.traffic.views import HEALTH, SensorRow
 from ebbwatch.web.api.common import Served
 from ebbwatch.web.backend import Backend
 from ebbwatch.web.backend.alerts import Filter
-from ebbwatch.web.backend.errors import NotFoundError
 from ebbwatch.web.backend.sensors import Health, sensor_row, sensor_rows
 from ebbwatch.web.console.charts import by_the_hour
 from ebbwatch.web.console.pages import render
