@@ -247,7 +247,7 @@ def currency(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Correct the currency of the books, and replay the orders that were rejected for being in it."""
+    """Correct the currency of the books, and replay the orders that were rejected for theirs."""
     from ebbwatch.settings import load_settings
     from ebbwatch.streams.orders import commands
 

@@ -43,7 +43,7 @@ class Engine(Generic[E]):
         self.address: Callable[[Commit, list[Alert]], None] | None = None  # may add messages to a commit's outbox
         self.lingers = False  # whether a few plain events wait for the commit of their views, within a second
         self._thread = ThreadPoolExecutor(1, "ebbwatch-commit")
-        self._launch, self._setups = setup, Setups(store)
+        self._launch, self._setups, self._has_processed = setup, Setups(store), False
         self._refreshed_at: dict[int, float] = {}
         self._register()
 
@@ -79,18 +79,21 @@ class Engine(Generic[E]):
         due = self.due_for_refresh(0 if flushing else BUSY_REFRESH_SECONDS if messages else REFRESH_SECONDS)
         budget_s = FLUSH_BUDGET_SECONDS if flushing else REFRESH_BUDGET_SECONDS
         decoded, pipeline = self._decode_small(messages), CommitPipeline(self.store, self._thread)
-        for place, number in enumerate(dict.fromkeys([*due, *self.owned])):
+        # A backlog starts with what came first, as the first events settle what the partitions agree on.
+        first = [] if self._has_processed else _by_arrival(messages[each] for each in self.owned if each in messages)
+        self._has_processed |= bool(first)
+        for number in dict.fromkeys([*first, *due, *self.owned]):
             task = self.owned[number]
             # 1. Apply the events in memory. Nothing has left this process, so a crash only means reading them again.
             if number in messages:
                 task.process(messages[number], self.observer, decoded.get(number))
             # 2. Bring the views up to date, as far as the time allows.
-            if place < len(due) and budget_s > 0:
+            if number in due and budget_s > 0:
                 started = time.monotonic()
                 task.refresh()
                 self._refreshed_at[number] = time.monotonic()
                 budget_s -= self._refreshed_at[number] - started
-            if not task.unsaved or (self.lingers and task.may_wait and place >= len(due)):
+            if not task.unsaved or (self.lingers and task.may_wait and number not in due):
                 continue
             # 3. Gather all that changed: state, views, the next offset, and the alerts and rejects for the outbox.
             alerts, arrivals_ms, commit = task.alerts, task.arrivals_ms, task.take_commit()
@@ -192,3 +195,7 @@ def check_partition_count(stream: str, of_topic: int, of_state: int) -> None:
             f"The {stream} topic has {of_topic} partitions, but its state was built on {of_state}, so "
             "histories would split. Start a new EBBWATCH_NAMESPACE and fill it with `bridge` or `customers load`."
         )
+
+
+def _by_arrival(batches: Iterable[Messages]) -> list[int]:
+    return [number for _, number in sorted((each.arrivals_ms[0], each.partition) for each in batches if each.values)]

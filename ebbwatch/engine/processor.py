@@ -89,6 +89,9 @@ class Processor(ABC, Generic[E]):
         """The reason, by row, for each event that it is sure to reject with this setup, whatever its state."""
         return {}
 
+    def introduce(self) -> None:
+        """Tell `setup.agree` what the state has settled already. A new owner calls it before any event."""
+
     @abstractmethod
     def process(self, events: E, watermark: Ints) -> Effects:
         """Apply events in order. Timers due at or before `watermark[i]` fire before event `i`.

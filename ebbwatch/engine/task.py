@@ -57,6 +57,7 @@ class Task(Generic[E]):
         self._epoch, self._revision = claim.epoch, claim.revision
         self._changelog = Changelog(claim.log)
         self.partition = Partition(kind, setups.of(metadata), self._changelog.state, metadata.counts)
+        self.partition.processor.introduce()
         self._alert_views = AlertViews(store, partition_id, metadata.open_alerts)
         self._views: list[ViewChange] = []
         self._outbox: dict[str, list[bytes]] = {}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ebbwatch.compiled import Bools, Bytes, Ints, Rows, inplace_kernel, subkernel
-from ebbwatch.events.times import DAY, NEVER, NO_TIME
+from ebbwatch.events.times import DAY, LATEST, NEVER, NO_TIME
 from ebbwatch.models.customers.days import local_day
 
 LEDGER_DAYS = 400
@@ -162,14 +162,21 @@ def _identify(ledger: Ledger, customer: int, postings: Postings, row: int) -> An
         return identity
     at = _find(ledger, customer, identity)
     if postings.updated[row] == NO_TIME:
-        is_same = at != NONE and ledger.entries[at]["time"] == postings.time[row]
-        return identity if is_same and ledger.entries[at]["amount"] == postings.amount[row] else by_content
+        is_same = at != NONE and _is_copy(ledger.entries[at], postings.time[row], postings.amount[row])
+        return identity if is_same else by_content
     twin = _find(ledger, customer, by_content)
     if at == NONE and twin != NONE:
         ledger.entries[twin]["stamp"], ledger.entries[twin]["key"] = identity >> 32, identity & 0xFFFFFFFF
         if ledger.accounts[customer]["entries"] > SHORT_LIST:
             _index(ledger, twin, np.int64(1))
     return identity
+
+
+@subkernel
+def _is_copy(entry: Any, time: int, amount: int) -> bool:
+    if entry["stamp"] >> _STAMP_BITS == LATEST:  # migrated from a format that kept only its day
+        return bool(entry["time"] // DAY == time // DAY)
+    return bool(entry["time"] == time and entry["amount"] == amount)
 
 
 @subkernel

@@ -104,10 +104,11 @@ class Books:
         self.money = money
         self._state.facts |= {"currency": currency, "digits": digits}
 
-    def post(self, orders: Orders, hashes: Ints) -> tuple[Postings, Bools]:
-        """Make room for orders and convert them. One that lacks a rate is marked, and posted as an empty guest."""
+    def post(self, orders: Orders, hashes: Ints, unfit: Bools | bool = False) -> tuple[Postings, Bools]:
+        """Make room for orders and convert them. One that is `unfit` or lacks a rate is marked, and left empty."""
         amount, lacking = self.money.to_minor(orders.amount_micros, orders.currency)
-        orders = emptied(orders, lacking)
+        lacking |= unfit
+        orders, amount[lacking] = emptied(orders, lacking), 0
         customer = self.customers.add(orders.entity)
         identity, by_content = identities(orders, hashes)
         postings = Postings(customer, orders.time, amount, identity, by_content, orders.updated, orders.history)

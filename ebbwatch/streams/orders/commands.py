@@ -18,9 +18,11 @@ from ebbwatch.progress import Progress
 from ebbwatch.settings import Settings
 from ebbwatch.state import open_store, queries
 from ebbwatch.state.registry import Registry
+from ebbwatch.state.store import Store
 from ebbwatch.streams.orders.currency import CURRENCY, REJECTED_WORDS
 from ebbwatch.streams.orders.order_log import OrderLog
 from ebbwatch.streams.orders.processor import LOAD
+from ebbwatch.streams.orders.queries import processors
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def erase(settings: Settings, customer_id: str) -> bool:
 
 
 def set_currency(settings: Settings, named: str, rates: dict[str, float]) -> tuple[bool, int]:
-    """Correct the books' currency, and replay the orders that were rejected for being in it.
+    """Correct the books' currency, and replay the orders that were rejected for theirs.
 
     Returns whether it is committed yet, and how many were replayed.
     """
@@ -71,15 +73,27 @@ def set_currency(settings: Settings, named: str, rates: dict[str, float]) -> tup
                 f"The consumer was given --currency {fixed}, or a model in it. To take orders in {code}, give it "
                 f"--rate {code}=N. To keep the books in {code}, start a new EBBWATCH_NAMESPACE."
             )
+        rates = _checked_rates(store, code, rates)
         Registry(store).overrule(CURRENCY, code)
-    details = {"currency": code, "rates": {currency_code(each): rate for each, rate in rates.items()}}
-    committed = submit(settings, "orders", Control(CURRENCY, details=details), partitions)
-    replayed, _ = replay_rejects(settings, "orders", f"{REJECTED_WORDS} {code}")
+    committed = submit(settings, "orders", Control(CURRENCY, details={"currency": code, "rates": rates}), partitions)
+    replayed, _ = replay_rejects(settings, "orders", REJECTED_WORDS)
     if replayed:
         with open_store(settings) as store:
             ends = open_log(settings, store).end_offsets("orders")
         committed = wait_for_commit(settings, "orders", ends)
     return committed, replayed
+
+
+def _checked_rates(store: Store, code: str, given: dict[str, float]) -> dict[str, float]:
+    """By the currency of a partition's books, which is empty where no order has named one."""
+    rates = {currency_code(each): rate for each, rate in given.items()}
+    named = {each.books.money.currency for each in processors(store)} - {""}
+    if unknown := rates.keys() - (named - {code}):
+        raise EbbwatchError(
+            f"No books are in {', '.join(sorted(unknown))}, so nothing was changed. "
+            f"They are in {' and '.join(sorted(named)) or 'no named currency'}. Check --rate."
+        )
+    return rates | {"": rates.get(min(named), 1.0)} if len(named) == 1 else rates
 
 
 def _outcomes(settings: Settings) -> dict[str, int]:

@@ -4,6 +4,7 @@ import msgspec
 import numpy as np
 import polars as pl
 
+from ebbwatch.compiled import Bools
 from ebbwatch.engine.processor import Agree
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.models.customers.money import CODES, MICROS, Money, currency_code, digits_of
@@ -31,16 +32,25 @@ def propose(agree: Agree, books: Books, code: str) -> str:
     return agree(CURRENCY, code)
 
 
-def share(agree: Agree, money: Money, orders: Orders) -> bool:
+def share(agree: Agree, books: Books) -> bool:
     """Tell the other partitions what these books show of the currency. False if there is nothing to tell yet."""
-    if money.currency:
-        return bool(agree(CURRENCY, money.currency))
-    has_fractions = (orders.amount_micros[orders.currency.sizes == 0] % MICROS).any()
-    return bool(has_fractions and agree(_FRACTIONS, "yes"))
+    if books.money.currency:
+        return bool(agree(CURRENCY, books.money.currency))
+    return books.holds_fractions() and bool(agree(_FRACTIONS, "yes"))
+
+
+def has_cents(orders: Orders) -> Bools:
+    """Orders that name no currency, and that one with no minor unit would round."""
+    return np.asarray((orders.currency.sizes == 0) & (orders.amount_micros % MICROS != 0))
 
 
 def why_rejected(money: Money, named: str) -> str:
-    code = currency_code(named)
+    if not (code := currency_code(named)):
+        return (
+            f"{REJECTED_WORDS} no named currency and has cents, but another put the books in {money.currency}, "
+            f"which has none. If that is right, start the consumer with --currency {money.currency} and run "
+            "`ebbwatch rejects replay`. If not, run `ebbwatch customers currency CODE`."
+        )
     if code in money.rates:
         return f"The amount is too large once it is converted into {money.currency}. Check the rate for {code}."
     code = code[:10]

@@ -53,7 +53,9 @@ SWEEP = np.dtype(
         ("leapt", "<i8"),
         ("leapt_until", "<i8"),
         ("loading_until", "<i8"),
-        ("guests_loaded", "<i8"),  # formats 1 and 2 counted guests' orders up to this time, and kept no record of them
+        # Formats 1 and 2 counted the guests' orders between these times, and kept no record of them.
+        ("guests_loaded_since", "<i8"),
+        ("guests_loaded", "<i8"),
     ]
 )
 BLANK_SWEEP = {"next": NEVER, "visiting": NONE, "quiet_until": NO_TIME, "clock": NO_TIME, "guests_loaded": NO_TIME}
@@ -115,7 +117,7 @@ def run(
         if _full(rules) or lookup_is_full(ledger) or lookup_is_full(guests):
             return row
         is_guest = postings.customer[row] == NONE
-        if is_guest and postings.time[row] <= sweep["guests_loaded"]:
+        if is_guest and sweep["guests_loaded_since"] <= postings.time[row] <= sweep["guests_loaded"]:
             results[row] = GUEST
             continue
         result = book(ledger, guests, postings, row, watermark)

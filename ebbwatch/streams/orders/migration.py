@@ -1,15 +1,18 @@
 """Bringing books of state formats 1 and 2 up to date."""
 
+import re
+
 import numpy as np
 
 from ebbwatch.compiled import Ints
 from ebbwatch.events.times import DAY, LATEST, NO_TIME
+from ebbwatch.models.customers.days import midnights
 from ebbwatch.models.customers.ledger import NONE, SPAN_DAYS, Postings
-from ebbwatch.models.customers.money import currency_code
+from ebbwatch.models.customers.money import Money, currency_code
 from ebbwatch.models.site import Site
 from ebbwatch.state.tables import State
 from ebbwatch.streams.orders.books import Books
-from ebbwatch.streams.orders.loop import FRESH_MS
+from ebbwatch.streams.orders.loop import BLANK_SWEEP, FRESH_MS, SWEEP
 
 # Guests' orders were remembered in an index for each period, by a key of identity and day with seven bits to a byte.
 _INDEX_PREFIX, _PERIOD_DAYS, _SHIFTS = "guests ", 128, np.arange(0, 63, 7)
@@ -19,14 +22,22 @@ def open_books(state: State, site: Site) -> Books:
     sweep = state.tables.get("sweep")
     if sweep is None or "guests_seen" not in (sweep.rows.dtype.names or ()) or not sweep.size:
         return Books(state, site)
-    # Any text could name the currency. One that the settings could not repeat names none.
-    code = currency_code(state.facts.pop("currency", ""))
-    if len(code) == 3 and code.isascii() and code.isalpha():
-        state.facts["currency"] = code
+    # Any text could name the currency, and the amounts have the digits of that text. One that the settings could not
+    # repeat names none.
+    text = state.facts.get("currency", "")
+    code = currency_code(text) if re.fullmatch("[A-Z]{3}", currency_code(text)) else ""
+    Money.of(site, code)  # refuses settings that name another
+    if code != text:
+        del state.facts["currency"]
     books, saved = Books(state, site), sweep.rows[0]
-    saved["guests_loaded"] = max(saved["guests_loaded"], saved["last_live_guest"] - FRESH_MS, NO_TIME)
+    if code != text and code:
+        books.set_currency(code)
+    until = max(saved["guests_loaded"], saved["last_live_guest"] - FRESH_MS, NO_TIME)
+    since = midnights(site.timezone)[books.daily_revenue()["day"].min(initial=LATEST // DAY)]
     _enter_guests(books, *_take_guests(state, min(int(saved["next"]), LATEST)))
     _span_compacted_days(state, books)
+    upgraded = state.table("sweep", SWEEP, **BLANK_SWEEP)
+    upgraded.rows["guests_loaded_since"], upgraded.rows["guests_loaded"], upgraded.dirty[0] = since, until, True
     state.must_rewrite = True
     return books
 
@@ -35,13 +46,14 @@ def _take_guests(state: State, watermark: int) -> tuple[Ints, Ints]:
     """The identities and times of the guests' orders that were remembered: in a ring of the latest, and by day."""
     ring = state.tables.pop("guests", None)
     latest = ring.rows["identity"][ring.rows["identity"] != 0] if ring else np.zeros(0, np.int64)
-    identities, times = [latest], [np.full(len(latest), watermark)]
+    identities, times = [latest[:0]], [latest[:0]]
     for name in sorted(name for name in state.indexes if name.startswith(_INDEX_PREFIX)):
         text = np.frombuffer(state.indexes.pop(name).ids.to_bytes(), np.uint8).reshape(-1, len(_SHIFTS))
         identity, day = np.divmod((text.astype(np.int64) << _SHIFTS).sum(axis=1), _PERIOD_DAYS)
         identities.append(identity)
         times.append((int(name.removeprefix(_INDEX_PREFIX)) * _PERIOD_DAYS + day) * DAY)
-    return np.concatenate(identities), np.concatenate(times)
+    undated = np.setdiff1d(latest, np.concatenate(identities))
+    return np.concatenate([*identities, undated]), np.concatenate([*times, np.full(len(undated), watermark)])
 
 
 def _enter_guests(books: Books, identities: Ints, times: Ints) -> None:

@@ -51,7 +51,7 @@ class OrdersProcessor(Processor[Orders]):
         if self.scorer:
             self.scorer.check_currency(Money.of(setup.site, currency_code(state.facts.get("currency", ""))))
         self.books = open_books(state, setup.site)
-        self._has_shared_currency = False
+        self._has_shared_cents = False
         model_id = setup.model.id if setup.model else None
         self._formatter = Formatter(self.books, self.scorer, model_id)
         self._view = ScoresView(state, self.books, self.scorer, model_id, setup.site.timezone)
@@ -71,6 +71,9 @@ class OrdersProcessor(Processor[Orders]):
             if "watched_with" not in state.facts:  # whoever lapsed before there was a model is history
                 self._rule_states.rows["loaded"][listed] = self._rule_states.dirty[listed] = True
             state.facts["watched_with"] = model_id
+
+    def introduce(self) -> None:
+        currency.share(self.setup.agree, self.books)
 
     def process(self, events: Orders, watermark: Ints) -> Effects:
         if self._erasures:  # a replay of an erased customer's orders must not add to the revenue again
@@ -142,12 +145,14 @@ class OrdersProcessor(Processor[Orders]):
         return {"customers": {"total": float(self._sweep.rows["customers"][0])}} | self._view.gauges(watermark)
 
     def _process(self, events: Orders, watermark: Ints) -> Effects:
-        if not self._has_shared_currency:
-            self._has_shared_currency = currency.share(self.setup.agree, self.books.money, events)
-        hashes = events.entity.fingerprints()
-        postings, lacking = self.books.post(events, hashes)
+        money, hashes = self.books.money, events.entity.fingerprints()
+        # Only a currency that the operator chose may round an order that names none.
+        unfit = currency.has_cents(events) if not money.digits and not self.setup.site.currency else False
+        postings, lacking = self.books.post(events, hashes, unfit)
         results = np.empty(len(events), np.uint8)
         effects = Effects(self._run(events, postings, hashes, watermark, results), _OUTCOMES[results])
+        if not money.currency and not self._has_shared_cents and currency.has_cents(events).any():
+            self._has_shared_cents = currency.share(self.setup.agree, self.books)
         if (refused := lacking | (results == TOO_OLD)).any():
             effects.outcomes[refused] = Outcome.REJECTED
             for row in np.flatnonzero(refused).tolist():

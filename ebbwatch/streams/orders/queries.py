@@ -16,11 +16,13 @@ from ebbwatch.events.ids import clean_id
 from ebbwatch.events.index import ABSENT
 from ebbwatch.events.times import to_datetime
 from ebbwatch.events.timing import ORDER_TIMING
+from ebbwatch.models.customers.money import digits_of
 from ebbwatch.models.customers.segments import ACTIONS
 from ebbwatch.state import queries
 from ebbwatch.state.metadata import SCORES
 from ebbwatch.state.registry import Registry
 from ebbwatch.state.store import PartitionId, Store
+from ebbwatch.streams.orders.books import Books
 from ebbwatch.streams.orders.currency import CURRENCY
 from ebbwatch.streams.orders.processor import OrdersProcessor
 from ebbwatch.streams.orders.rows import customer_rows, ranked
@@ -39,10 +41,16 @@ def export(store: Store, reasons: bool = False) -> pl.DataFrame:
     now = shop_time(store)
     if left_out := strays(store, ORDERS.name):
         log.warning("%s", left_out)
-    parts = [customer_rows(each.books, each.scorer, now, reasons) for each in processors(store)]
+    agreed = Registry(store).agreed(CURRENCY)
+    parts = [
+        customer_rows(each.books, each.scorer, now, reasons).with_columns(
+            currency=pl.lit(currency_of(each.books, agreed), pl.String)
+        )
+        for each in processors(store)
+    ]
     if not parts:
         raise EbbwatchError("No orders have been consumed yet. Run `ebbwatch consume orders`.")
-    customers = pl.concat(parts).with_columns(pl.col("currency").fill_null(pl.lit(currency(store), pl.String)))
+    customers = pl.concat(parts)
     if len(currencies := customers["currency"].drop_nulls().unique().sort()) > 1:
         log.warning("%s Each row's amounts are in its `currency`.", mixed_currencies(currencies.to_list()))
     return ranked(customers)
@@ -59,7 +67,10 @@ def explain(store: Store, customer_id: str) -> dict[str, Any]:
         ):
             entries = books.orders_of(customer)[["time", "amount"]].tolist()
             ledger = [{"timestamp": to_datetime(time), "amount": amount / books.money.unit} for time, amount in entries]
-            return rows.row(0, named=True) | {"currency": books.money.currency or currency(store), "ledger": ledger}
+            return rows.row(0, named=True) | {
+                "currency": currency_of(books, Registry(store).agreed(CURRENCY)),
+                "ledger": ledger,
+            }
     raise EbbwatchError(f"There is no customer {customer_id!r}. `ebbwatch customers export` lists the ids.")
 
 
@@ -77,9 +88,11 @@ def segment_sizes(store: Store) -> pl.DataFrame:
     return pl.DataFrame({"segment": list(ACTIONS), "customers": customers, "action": list(ACTIONS.values())})
 
 
-def currency(store: Store) -> str | None:
-    """A partition that has had no order that names it does not know it."""
-    return Registry(store).agreed(CURRENCY)
+def currency_of(books: Books, agreed: str | None) -> str | None:
+    """Books that have had no order that names one are in the namespace's currency, unless their cents rule it out."""
+    if books.money.currency or not agreed:
+        return books.money.currency or None
+    return None if books.holds_fractions(digits_of(agreed)) else agreed
 
 
 def shop_time(store: Store) -> int:

@@ -10,7 +10,6 @@ import pytest
 from ebbwatch.engine.stored import read_partitions
 from ebbwatch.producers.client import Client
 from ebbwatch.state import open_store, queries
-from ebbwatch.state.registry import AGREED
 from ebbwatch.streams.orders import queries as order_queries
 from ebbwatch.streams.orders.processor import OrdersProcessor
 from tests.streams.orders.support import frame, order
@@ -75,23 +74,6 @@ def test_load_twice_show_and_erase(cli, orders, shop, embedded_settings):
     assert "There is no customer" in run("show", customer, check=False).stderr
     assert len(table(run("export"))) == len(first.splitlines()) - 2
     assert f'"{customer}\\"' not in cli("rejects", "list", "--json", settings=embedded_settings).stdout
-
-
-def test_partitions_in_different_currencies_are_never_summed(cli, embedded_settings):
-    frame([order(0, "ann", currency="EUR")]).write_csv("eur.csv")
-    frame([order(0, f"c{n}", currency="USD") for n in range(20)]).write_csv("usd.csv")
-    for file in "eur.csv", "usd.csv":
-        cli("produce", "orders", file, settings=embedded_settings)
-        cli("consume", "orders", "--drain", settings=embedded_settings)
-        with open_store(embedded_settings) as store:  # as in state of format 2, whose partitions agreed on nothing
-            store.delete(AGREED, "currency")
-    exported = cli("customers", "export", settings=embedded_settings)
-    assert "EUR and USD" in exported.stderr
-    assert set(table(exported)["currency"]) == {"EUR", "USD"}
-    dollars = table(exported).filter(currency="USD")["net_spend"].sum()
-    cli("customers", "currency", "EUR", "--rate", "USD=0.5", settings=embedded_settings)
-    exported = table(cli("customers", "export", settings=embedded_settings))
-    assert (set(exported["currency"]), exported["net_spend"].sum()) == ({"EUR"}, 10 + dollars / 2)
 
 
 def test_a_load_names_the_currency_of_every_partition(cli, embedded_settings):

@@ -1,5 +1,6 @@
 """One currency for a namespace."""
 
+import time
 from contextlib import nullcontext
 
 import polars as pl
@@ -92,3 +93,27 @@ def test_cents_on_one_partition_keep_another_from_taking_up_yen(embedded_setting
         send_rows(embedded_settings, "orders", frame(events))
         drain(embedded_settings)
     assert books(embedded_settings) == [(None, 58.47)]
+
+
+def test_the_earliest_order_of_a_backlog_names_the_currency(embedded_settings):
+    send_rows(embedded_settings, "orders", frame([order(1, "f", currency="EUR")]))
+    time.sleep(0.01)
+    send_rows(embedded_settings, "orders", frame([order(2, f"c{n}", currency="USD") for n in range(20)]))
+    drain(embedded_settings)
+    assert books(embedded_settings) == [("EUR", 10)]
+
+
+def test_yen_that_only_an_order_named_rounds_no_other():
+    till = Till()
+    assert till.send(order(1, amount=700, currency="JPY"), order(2, amount=5.25)) == {"applied": 1, "rejected": 1}
+    assert till.row("ann", "net_spend") == (700,)
+
+
+def test_a_correction_converts_the_orders_that_named_no_currency_too(embedded_settings, cli):
+    events = [order(1, currency="USD"), *(order(2, f"c{n}") for n in range(9))]
+    send_rows(embedded_settings, "orders", frame(events))
+    drain(embedded_settings)
+    mistyped = cli("customers", "currency", "EUR", "--rate", "UDS=0.5", settings=embedded_settings, check=False)
+    assert "No books are in UDS" in mistyped.stderr
+    cli("customers", "currency", "EUR", "--rate", "USD=0.5", settings=embedded_settings)
+    assert books(embedded_settings) == [("EUR", 50)]

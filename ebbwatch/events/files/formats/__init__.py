@@ -80,6 +80,6 @@ def _as_utf8(name: str, data: bytes, encoding: str) -> bytes:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise EbbwatchError(
-            f"{name}, line {line}: the byte 0x{error.object[error.start]:02X} is not {encoding}, so correct it or give "
-            "the file's --encoding, such as cp1252 for Excel's CSV or utf-16 for its Unicode text."
+            f"{name}, line {line}: the byte 0x{error.object[error.start]:02X} is not {encoding}, so save the file as "
+            "UTF-8 or, if the command has --encoding, give cp1252 for Excel's CSV or utf-16 for its Unicode text."
         ) from None
