@@ -66,7 +66,7 @@ def consume(settings, stream, events, setup):
     print(f"Scoring {len(events):,} events of {stream}.", file=sys.stderr)
     with open_publisher(settings, stream) as publisher:
         send_frame(publisher, stream, events, setup.sensors)
-        send_closing_tick(publisher, stream, events)
+        send_closing_tick(publisher, stream, events, setup.sensors)
     with Worker(settings, stream, setup) as worker:
         worker.run(drain=True)
 

@@ -54,7 +54,7 @@ def fill(servers: Settings, namespace: str, workload: workloads.Workload) -> Set
     ensure_topic(settings, "alerts", 1)
     with open_publisher(settings, workload.stream) as publisher:
         send_frame(publisher, workload.stream, workload.events, workload.sensors)
-        send_closing_tick(publisher, workload.stream, workload.events)
+        send_closing_tick(publisher, workload.stream, workload.events, workload.sensors)
     return settings
 
 
