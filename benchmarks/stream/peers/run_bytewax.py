@@ -3,7 +3,7 @@
 import gc
 
 import bytewax.operators as op
-from bytewax.connectors.kafka import KafkaReader, KafkaSink, KafkaSinkMessage
+from bytewax.connectors.kafka import KafkaSink, KafkaSinkMessage, KafkaSource
 from bytewax.dataflow import Dataflow
 from bytewax.run import cli_main
 from job import JOB, KAFKA_TUNING, PLAN, decode_all, finish
@@ -30,7 +30,7 @@ def alerts(results):
 
 
 flow = Dataflow("peer")
-source = KafkaReader([PLAN["kafka"]], [PLAN["topic"]], add_config=KAFKA_TUNING, batch_size=1_000)
+source = KafkaSource([PLAN["kafka"]], [PLAN["topic"]], add_config=KAFKA_TUNING, batch_size=1_000)
 events = op.flat_map_batch("decode", op.input("read", flow, source), keyed)
 scored = op.flat_map_batch("score", op.stateful_batch("fold", events, Fold), alerts)
 op.output("alert", scored, KafkaSink([PLAN["kafka"]], PLAN["alerts"]))
