@@ -47,12 +47,12 @@ def _compile(function: Function, cache: bool = False, **options: Any) -> Functio
 
     # Numba reads the setting as it decorates. It is put back, so that an application's own kernels do not move.
     config: Any = numba.config
-    users, folder = config.CACHE_DIR, _cache_folder(config.CACHE_DIR)
+    previous, folder = config.CACHE_DIR, _cache_folder(config.CACHE_DIR)
     config.CACHE_DIR = folder
     try:
         return cast(Function, numba.njit(error_model="numpy", cache=cache and bool(folder), **options)(function))
     finally:
-        config.CACHE_DIR = users
+        config.CACHE_DIR = previous
 
 
 @cache
@@ -63,8 +63,9 @@ def _cache_folder(chosen: str) -> str:
     """
     package = Path(__file__).parent
     source = sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))).hexdigest()[:16]
-    users = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # Path's can raise
-    for root in filter(None, (chosen, str(package / "__pycache__"), users)):
+    # Path.expanduser would raise for a user with no home folder, as in some containers.
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    for root in filter(None, (chosen, str(package / "__pycache__"), user_cache)):
         with suppress(OSError):
             folder = Path(root, "ebbwatch-kernels", source)
             folder.mkdir(parents=True, exist_ok=True)

@@ -14,13 +14,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ebbwatch.consumers.ticks import correction
 from ebbwatch.engine.engine import Engine
 from ebbwatch.engine.forwarding import envelopes
-from ebbwatch.engine.stored import Setups
 from ebbwatch.engine.task import MOVING
 from ebbwatch.engine.timeline import StreamTime, stream_time
 from ebbwatch.events.texts import Texts
 from ebbwatch.events.times import NEVER, NO_TIME
 from ebbwatch.log.port import Publisher
 from ebbwatch.state.metadata import FORWARD_QUEUE, Metadata, Parcel
+from ebbwatch.state.registry import Registry
 from ebbwatch.state.store import PartitionId, Queued
 
 ROUND_PARCELS = 2_000  # from each partition
@@ -70,8 +70,8 @@ class Coordinator:
         """
         if not (waiting := self._store.outbox(FORWARD_QUEUE, self._partition_ids, ROUND_PARCELS)):
             return False
-        setups = list(map(Setups(self._store).of, all_metadata))
-        if len({setup.sensors.id for setup in setups}) > 1:
+        maps = list(map(Registry(self._store).sensors_of, all_metadata))
+        if len({sensors.id for sensors in maps}) > 1:
             return False
         queues = [_queue(partition_id, messages) for partition_id, messages in waiting.items()]
         # Where a partition has more parcels than were read, the next of them may be earlier than some that were.
@@ -81,7 +81,7 @@ class Coordinator:
         taken = list(takewhile(lambda each: each.turn <= until, heapq.merge(*queues, key=attrgetter("turn"))))
 
         entities = Texts.of([each.parcel.entity for each in taken])
-        homes = setups[0].sensors.partitions(entities, len(self._partition_ids)).tolist()
+        homes = maps[0].partitions(entities, len(self._partition_ids)).tolist()
         by_home = defaultdict(list)
         for home, (_, partition_id, _, parcel) in zip(homes, taken, strict=True):
             by_home[home if parcel.entity else partition_id.partition].append((partition_id.partition, parcel))

@@ -15,7 +15,6 @@ from ebbwatch.consumers.repair import damage, strays
 from ebbwatch.consumers.resume import disagreement, mismatch
 from ebbwatch.consumers.rollout import check_model
 from ebbwatch.engine.engine import check_partition_count
-from ebbwatch.engine.stored import Setups
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.stream import STREAMS
 from ebbwatch.events.times import now_ms
@@ -154,13 +153,13 @@ class _Doctor:
         }
         if len(models) > 1:
             yield "warning", "Partitions use different models. Run `ebbwatch models use` with the one that you want."
-        setups = Setups(self._store)
-        if len({setups.of(metadata).sensors.id for metadata in all_metadata if metadata.counts}) > 1:
+        registry = Registry(self._store)
+        if len({registry.sensors_of(metadata).id for metadata in all_metadata if metadata.counts}) > 1:
             yield "warning", "Partitions use different sensor maps, so some readings wait. Give every worker the same."
         if late := sum(metadata.open_alerts.get("feed.late", 0) for metadata in all_metadata):
             yield "warning", f"Many readings of {late:,} roads come too late. See the open feed.late alerts."
         for model_id in filter(None, models):
-            check_model(self._store, Registry(self._store).model(model_id))
+            check_model(self._store, registry.model(model_id))
             yield "ok", f"Model {model_id} loads and scores."
         if models == {None} and STREAMS[stream].publishes_scores:
             yield "warning", "With no model, customers get totals and no scores. Run `ebbwatch models use DIR`."

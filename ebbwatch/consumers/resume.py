@@ -41,6 +41,10 @@ def resume(task: Task[Any], topic: str, end_offsets: EndOffsets, start: int, res
         log.error(
             "Gap in %s[%d]: retention deleted offsets %d to %d, which this state has not seen. Going on from %d. "
             "Restore missing orders with `ebbwatch customers load`.",
-            *(topic, number, start - missed, start - 1, start),
+            topic,
+            number,
+            start - missed,
+            start - 1,
+            start,
         )
         task.offset, metadata.missed, metadata.gap_at_s = start, metadata.missed + missed, time.time()

@@ -1,7 +1,8 @@
-"""Readings that belong on another partition, on their way there.
+"""Readings, and guests' orders, that belong on another partition, on their way there.
 
 A sender may know no sensor map, or an old one. Its readings wait as parcels in the outbox of the partition that they
-came to. A relay appends them to the right one in envelopes, at least once, and their serials tell the repeats.
+came to. The coordinator appends them to the right one in envelopes, at least once. Each has a serial number, by which
+that partition drops repeats.
 """
 
 from bisect import bisect_left

@@ -96,8 +96,8 @@ class Processor(ABC, Generic[E]):
     def process(self, events: E, watermark: Ints) -> Effects:
         """Apply events in order. Timers due at or before `watermark[i]` fire before event `i`.
 
-        Only `rewind` makes the watermark fall. It may be NO_TIME for a partition's
-        first events, and it is behind an event whose jump ahead is not yet confirmed.
+        Only `rewind` makes the watermark fall. It may be NO_TIME for a partition's first events, and it is behind an
+        event whose jump ahead is not yet confirmed.
         """
 
     def advance(self, watermark: int) -> Effects:

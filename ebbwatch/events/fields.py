@@ -39,7 +39,7 @@ class Fields(ABC):
         texts = self.ids(name)
         if not len(texts.data):
             return [""], np.zeros(len(texts), np.int64)
-        _, firsts, places = np.unique(texts.fingerprints(), return_index=True, return_inverse=True)
+        firsts, places = texts.distinct()
         return texts[firsts].to_list(), places
 
 

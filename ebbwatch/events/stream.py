@@ -5,7 +5,7 @@ A sender imports specs, so they import what is heavy only when it is used.
 
 from abc import ABC, abstractmethod
 from collections import UserDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -23,7 +23,7 @@ from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.columns import Events
 from ebbwatch.events.controls import Control
 from ebbwatch.events.fields import Fields, FrameFields, ObjectFields
-from ebbwatch.events.ids import MAX_ID_BYTES
+from ebbwatch.events.ids import MAX_ID_BYTES, plain
 from ebbwatch.events.times import DAY, EARLIEST, LATEST, NO_TIME
 from ebbwatch.events.timing import Timing
 
@@ -125,7 +125,12 @@ class Stream(ABC, Generic[E]):
         """The event with an identity, if it needs one to count once when it is sent again."""
         return event
 
+    def vocabulary(self, fields: Iterable[str]) -> Vocabulary:
+        """What files and messages call some fields. One with no `column_names` goes by its own name."""
+        return {field: self.column_names.get(field, (plain(field),)) for field in fields}
+
     def part(self, name: str | None) -> Any:
+        """Import the `simulator`, `watcher` or `mender` of this name, if the stream has one."""
         return name and resolve_name(name)
 
     def validated(self, fields: Fields) -> tuple[E, Faults]:

@@ -71,6 +71,11 @@ class Texts:
         _kernels().gather(self.data, self.starts, self.ends, 1, ended)
         return ended.tobytes().decode(errors="surrogateescape").split("\udcff")[:-1]
 
+    def distinct(self) -> tuple[Ints, Ints]:
+        """The first row of each distinct text, and for each row the place of its text among those."""
+        _, firsts, places = np.unique(self.fingerprints(), return_index=True, return_inverse=True)
+        return firsts, places
+
     def fingerprints(self) -> Ints:
         """A 64-bit hash of each text that is the same in every release; 0 for an empty one."""
         return np.asarray(_kernels().fingerprints(self.data, self.starts, self.ends, np.empty(len(self), np.int64)))

@@ -23,8 +23,17 @@ class Timing(NamedTuple):
     is_shared: bool  # all partitions keep one time, as their results are added up and compared
 
 
-READING_TIMING = Timing(5 * MINUTE, 30 * MINUTE, 10 * MINUTE, 10 * MINUTE, 30 * MINUTE, is_shared=False)
-ORDER_TIMING = Timing(12 * HOUR, 12 * HOUR, 4 * DAY, 300 * DAY, 30 * DAY, is_shared=True)
+READING_TIMING = Timing(
+    step_ms=5 * MINUTE,
+    delay_ms=30 * MINUTE,
+    gap_ms=10 * MINUTE,
+    far_ms=10 * MINUTE,
+    trial_ms=30 * MINUTE,
+    is_shared=False,
+)
+ORDER_TIMING = Timing(
+    step_ms=12 * HOUR, delay_ms=12 * HOUR, gap_ms=4 * DAY, far_ms=300 * DAY, trial_ms=30 * DAY, is_shared=True
+)
 ARRIVAL_TIMING = Timing(DAY, DAY, DAY, DAY, DAY, is_shared=False)  # of events that take their time from the log
 
 

@@ -16,9 +16,8 @@ from ebbwatch.events.alerts import Reject
 from ebbwatch.events.ids import clean_id
 from ebbwatch.events.stream import STREAMS
 
-TOMBSTONE = (
-    "receipt"  # in place of a stream. A tombstone has a reject's form, so that no reader of the topic trips on it.
-)
+# A tombstone has a reject's form, so that no reader of the topic trips on it. This stands in place of its stream.
+TOMBSTONE = "receipt"
 
 _decode = msgspec.json.Decoder(Reject).decode
 _ORIGIN = re.compile(r"(.+)\[(\d+)\]@(\d+)")

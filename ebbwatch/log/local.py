@@ -12,6 +12,7 @@ import numpy as np
 from ebbwatch.errors import EbbwatchError
 from ebbwatch.events.alerts import Reject
 from ebbwatch.events.stream import STREAMS
+from ebbwatch.events.times import now_ms
 from ebbwatch.log.dead_letters import DeadLetters
 from ebbwatch.log.port import EndOffsets, Log, LogReader, Messages, Publisher
 from ebbwatch.settings import Settings
@@ -51,14 +52,14 @@ class LocalTopic:
 
     def append(self, messages: Mapping[int, list[bytes]]) -> dict[int, int]:
         """Add messages, by partition, durably and all or none. Returns the offset after each partition's last."""
-        ends, now_ms = {}, time.time_ns() // 1_000_000
+        ends, arrived_ms = {}, now_ms()
         with self._store.transaction() as db:
             for partition, values in messages.items():
                 ends[partition] = self.end(partition)
                 for start in range(0, len(values), RUN_MESSAGES):
                     run = values[start : start + RUN_MESSAGES]
                     ends[partition] += len(run)
-                    row = self._name(partition), ends[partition], now_ms, msgspec.msgpack.encode(run)
+                    row = self._name(partition), ends[partition], arrived_ms, msgspec.msgpack.encode(run)
                     db.execute("INSERT INTO inbox VALUES (?, ?, ?, ?)", row)
         return ends
 

@@ -43,9 +43,13 @@ class Metadata(msgspec.Struct):
     monitor: dict[str, Any] = {}  # the monitor's notes, in partition 0
 
     @property
+    def accepted(self) -> int:
+        """How many events were not rejected."""
+        return sum(count for outcome, count in self.counts.items() if outcome != "rejected")
+
+    @property
     def has_events(self) -> bool:
-        applied = any(count for outcome, count in self.counts.items() if outcome != "rejected")
-        return applied or self.last_event > NO_TIME
+        return self.accepted > 0 or self.last_event > NO_TIME
 
     @property
     def lacks_timeline(self) -> bool:

@@ -1,7 +1,6 @@
 """The store on Redis. A partition's keys share its number as their hash tag, so a commit is one script call."""
 
 import math
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
@@ -17,6 +16,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from ebbwatch.errors import EbbwatchError, UnavailableError
+from ebbwatch.events.times import now_ms
 from ebbwatch.state.store import Checkpoint, Commit, PartitionId, Queued, Store, ViewChange
 
 # Scripts are sent whole, with EVAL: they are short, and no restart or failover can then lose them.
@@ -78,7 +78,7 @@ class RedisStore(Store):
             self.client: Any = redis.RedisCluster.from_url(url, **options) if clustered else connect()
 
     def claim(self, partition_id: PartitionId) -> Checkpoint:
-        return self._read(partition_id, time.time_ns() // 1_000_000)
+        return self._read(partition_id, now_ms())
 
     def read(self, partition_id: PartitionId) -> Checkpoint:
         return self._read(partition_id)

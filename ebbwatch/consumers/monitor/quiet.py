@@ -30,12 +30,7 @@ class Quiet(msgspec.Struct):
         return {key: Finding("critical", quiet_s / limit_s, summary, {"quiet_s": round(quiet_s), "limit_s": limit_s})}
 
     def _listen(self, sample: Sample, now_s: float, alerted: bool) -> None:
-        events = sum(
-            count
-            for metadata in sample.all_metadata
-            for outcome, count in metadata.counts.items()
-            if outcome != "rejected"
-        )
+        events = sum(metadata.accepted for metadata in sample.all_metadata)
         if events != self.events:
             if self.heard_s:
                 today, gap = int(now_s // DAY_SECONDS), (round(now_s - self.heard_s), alerted)

@@ -153,7 +153,9 @@ class Relay:
         self._failures_in_a_row += 1
         log.warning(
             "Cannot deliver to %s: %s Nothing is lost; the next try is in %.0f s.",
-            *(self.sink.queue, error, self.retry_in_s),
+            self.sink.queue,
+            error,
+            self.retry_in_s,
             exc_info=not isinstance(error, EbbwatchError),
         )
         self._stopping.wait(self.retry_in_s)

@@ -120,7 +120,9 @@ class RetryQueue:
             log.warning(
                 "%s did not take alert %s: %s It is kept and tried again, and later alerts go on. "
                 "See `ebbwatch refused list`.",
-                *(self._queue, alert.id, error),
+                self._queue,
+                alert.id,
+                error,
             )
 
     def erase(self, entity: str) -> None:

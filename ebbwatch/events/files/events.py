@@ -11,13 +11,12 @@ from ebbwatch.events.files.loaded import Loaded
 from ebbwatch.events.files.options import ReadOptions
 from ebbwatch.events.files.rows import Rows, in_time_order, load
 from ebbwatch.events.files.sources import Source
-from ebbwatch.events.ids import plain
 from ebbwatch.events.stream import Stream, Time
 
 
 def read_events(stream: Stream[Any], source: Source, options: ReadOptions) -> Loaded:
     fields = msgspec.structs.fields(stream.schema)
-    vocabulary = {field.name: stream.column_names.get(field.name, (plain(field.name),)) for field in fields}
+    vocabulary = stream.vocabulary(field.name for field in fields)
     given = checked_fields(options.columns, list(vocabulary))
 
     def convert(rows: Rows) -> pl.DataFrame:

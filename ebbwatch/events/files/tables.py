@@ -21,6 +21,8 @@ from ebbwatch.events.files.values.numbers import MARKS, parse_numbers
 from ebbwatch.events.ids import plain
 from ebbwatch.events.times import DAY
 
+SHOWN_NAMES = 25
+
 log = logging.getLogger(__name__)
 
 STRAY_SHARE = 0.02  # of a column of numbers; with more words than this, it is a column of text
@@ -193,7 +195,7 @@ def _tidy_text(cells: pl.Series) -> pl.Series:
     return pl.select(pl.when(~text.str.to_lowercase().is_in(_NO_TEXT)).then(text)).to_series()
 
 
-def require_columns(frame: pl.DataFrame, names: Sequence[str], advice: str, most_shown: int = 25) -> None:
+def require_columns(frame: pl.DataFrame, names: Sequence[str], advice: str) -> None:
     if absent := [name for name in names if name not in frame]:
-        shown = ", ".join(frame.columns[:most_shown]) + (", ..." if frame.width > most_shown else "")
+        shown = ", ".join(frame.columns[:SHOWN_NAMES]) + (", ..." if frame.width > SHOWN_NAMES else "")
         raise EbbwatchError(f"The table has no column {', '.join(map(repr, absent))}. {advice}. It has: {shown}.")

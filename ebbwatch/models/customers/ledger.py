@@ -23,6 +23,10 @@ ENTRY = np.dtype([("time", "<i8"), ("amount", "<i8"), ("stamp", "<i8"), ("key", 
 _STAMP_BITS = 20
 _STAMP_MASK = (1 << _STAMP_BITS) - 1
 
+# The updated_at of a guest's order from state formats 1 and 2, which kept its day but not its time or amount. No real
+# version can have so late a one, so none replaces it.
+MIGRATED = LATEST
+
 # `finger` is the entry that the last late arrival went behind: history that is loaded in order goes there again.
 ACCOUNT = np.dtype([("newest", "<i4"), ("finger", "<i4"), ("entries", "<i4")])
 BLANK_ACCOUNT = {"newest": NONE, "finger": NONE}
@@ -37,7 +41,7 @@ BLANK_COMPACTED = {"first_purchase": NO_TIME, "last_purchase": NO_TIME, "through
 # The first and last of a day's orders that were compacted. An old order outside these cannot repeat one of them, so
 # history can be loaded in any order. Days share a ring of rows, and sharing only widens a span, which is safe.
 COMPACTED_SPAN = np.dtype([("first", "<i8"), ("last", "<i8")])
-SPAN_DAYS = 4_096
+SPAN_ROWS = 4_096
 
 POOL = np.dtype([("used", "<i4"), ("free", "<i4")])  # entries ever used, and the first of those to use again
 
@@ -109,7 +113,7 @@ def book(ledger: Ledger, guests: Ledger, postings: Postings, row: int, watermark
 def _enter(ledger: Ledger, customer: int, postings: Postings, row: int, watermark: int) -> int:
     """Of an order's versions, the greatest updated_at wins, then the later time, and then the later arrival."""
     time, amount = postings.time[row], postings.amount[row]
-    totals, span = ledger.compacted[customer], ledger.spans[time // DAY % SPAN_DAYS]
+    totals, span = ledger.compacted[customer], ledger.spans[time // DAY % SPAN_ROWS]
     # Any other order is either still in the ledger or new.
     is_compacted = time <= totals["through"] and span["first"] <= time <= span["last"]
     if is_compacted and not (totals["too_early"] and postings.history[row]):
@@ -174,7 +178,7 @@ def _identify(ledger: Ledger, customer: int, postings: Postings, row: int) -> An
 
 @subkernel
 def _is_copy(entry: Any, time: int, amount: int) -> bool:
-    if entry["stamp"] >> _STAMP_BITS == LATEST:  # migrated from a format that kept only its day
+    if entry["stamp"] >> _STAMP_BITS == MIGRATED:
         return bool(entry["time"] // DAY == time // DAY)
     return bool(entry["time"] == time and entry["amount"] == amount)
 
@@ -210,7 +214,7 @@ def compact(ledger: Ledger, customer: int, before: int) -> int:
         entry = ledger.entries[at]
         time, amount = entry["time"], entry["amount"]
         totals["through"] = max(totals["through"], time)
-        span, ledger.spans_dirty[time // DAY % SPAN_DAYS] = ledger.spans[time // DAY % SPAN_DAYS], True
+        span, ledger.spans_dirty[time // DAY % SPAN_ROWS] = ledger.spans[time // DAY % SPAN_ROWS], True
         span["first"], span["last"] = min(span["first"], time) if span["last"] else time, max(span["last"], time)
         if amount > 0:
             day = local_day(ledger.midnights, time)

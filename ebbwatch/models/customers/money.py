@@ -84,7 +84,7 @@ class Money:
         """Amounts in the books' minor units, rounded half away from zero, and which of them could not be converted."""
         lacking = np.zeros(len(micros), np.bool_)
         if len(currencies.data):
-            _, firsts, kinds = np.unique(currencies.fingerprints(), return_index=True, return_inverse=True)
+            firsts, kinds = currencies.distinct()
             rate = np.array([self.rate(currency_code(currencies.text(row))) for row in firsts.tolist()])[kinds]
             lacking = ~(np.abs(micros * rate) <= MAX_AMOUNT * MICROS)
             micros = np.where(rate == 1, micros, np.rint(np.where(lacking, 0, micros * rate)).astype(np.int64))

@@ -17,7 +17,7 @@ from ebbwatch.events.alerts import Reject
 from ebbwatch.events.ids import clean_id
 from ebbwatch.events.sensors import SensorMap
 from ebbwatch.events.stream import MAX_EVENT_BYTES, STREAMS, Stream, explain
-from ebbwatch.events.times import DAY, SECOND
+from ebbwatch.events.times import DAY, SECOND, now_ms
 from ebbwatch.log.kafka import BY_KEY, KafkaPublisher
 from ebbwatch.producers.bridge.topic import SourceTopic
 from ebbwatch.producers.routing import FollowedMap, publish
@@ -129,7 +129,7 @@ class Bridge:
                     elif not self._queue(change, source):
                         outcomes[source.origin] = "waiting"
                         key = f"{source.origin} {change.fields.get('refund_id')}"
-                        waiting[key] = _encode(Waiting(change, source, time.time_ns() // 1_000_000))
+                        waiting[key] = _encode(Waiting(change, source, now_ms()))
                 except (UntranslatableError, RecursionError) as error:
                     self._reject(source, error, change)
         if not self._counts:

@@ -89,7 +89,7 @@ class Mapped(Translator):
         stream = self._stream or (TRAFFIC if is_reading else ORDERS)
         if stream is RECORDS:
             return stream, list(self._paths.items()), []
-        vocabulary = {name: stream.column_names.get(name, (plain(name),)) for name in field_names(stream)}
+        vocabulary = stream.vocabulary(field_names(stream))
         columns = Columns("the message", free, vocabulary, {})
         try:
             found = {name: self._paths[name] if name in self._paths else columns.find(name) for name in vocabulary}

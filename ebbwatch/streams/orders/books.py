@@ -30,7 +30,7 @@ class LedgerTables:
         self.spans = state.table("spans", tables.COMPACTED_SPAN)
         self.daily_revenue = state.table("takings", tables.DAILY_REVENUE)
         self.pool.reserve(1)
-        self.spans.reserve(tables.SPAN_DAYS)
+        self.spans.reserve(tables.SPAN_ROWS)
         self.daily_revenue.reserve(tables.REVENUE_DAYS)
         self._midnights = midnights(timezone)
         self._lookup: Ints = np.array([NONE, 0], np.int32)  # full, so that it is built when it is first needed

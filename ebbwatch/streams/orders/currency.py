@@ -21,7 +21,7 @@ def first_uses(orders: Orders) -> list[tuple[int, str]]:
     """Each currency that could become the books', with the row that first names it, in order."""
     if not len(orders.currency.data):
         return []
-    rows = np.sort(np.unique(orders.currency.fingerprints(), return_index=True)[1]).tolist()
+    rows = np.sort(orders.currency.distinct()[0]).tolist()
     return [(row, code) for row in rows if (code := currency_code(orders.currency.text(row))) in CODES]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from ebbwatch.compiled import Ints
 from ebbwatch.events.times import DAY, LATEST, NO_TIME
 from ebbwatch.models.customers.days import midnights
-from ebbwatch.models.customers.ledger import NONE, SPAN_DAYS, Postings
+from ebbwatch.models.customers.ledger import MIGRATED, NONE, SPAN_ROWS, Postings
 from ebbwatch.models.customers.money import Money, currency_code
 from ebbwatch.models.site import Site
 from ebbwatch.state.tables import State
@@ -22,8 +22,8 @@ def open_books(state: State, site: Site) -> Books:
     sweep = state.tables.get("sweep")
     if sweep is None or "guests_seen" not in (sweep.rows.dtype.names or ()) or not sweep.size:
         return Books(state, site)
-    # Any text could name the currency, and the amounts have the digits of that text. One that the settings could not
-    # repeat names none.
+    # These formats took any text for a currency, and kept two digits for text that was no code. So the books open with
+    # no currency, and naming the code then rescales them. Text that `--currency` would refuse leaves them unnamed.
     text = state.facts.get("currency", "")
     code = currency_code(text) if re.fullmatch("[A-Z]{3}", currency_code(text)) else ""
     Money.of(site, code)  # refuses settings that name another
@@ -65,7 +65,7 @@ def _enter_guests(books: Books, identities: Ints, times: Ints) -> None:
         amount=zeros,
         identity=identities[order],
         by_content=zeros,
-        updated=zeros + LATEST,
+        updated=zeros + MIGRATED,
         history=zeros.astype(np.bool_),
     )
     books.make_room(postings)
@@ -77,5 +77,5 @@ def _span_compacted_days(state: State, books: Books) -> None:
     if (last := int(books.compacted_through.max(initial=NO_TIME))) == NO_TIME:
         return
     first = min(int(books.times()[0]) // DAY, int(books.daily_revenue()["day"].min(initial=last // DAY))) - 1
-    days, spans = np.arange(first, last // DAY + 1) % SPAN_DAYS, state.tables["spans"]
+    days, spans = np.arange(first, last // DAY + 1) % SPAN_ROWS, state.tables["spans"]
     spans.rows[days], spans.dirty[days] = (first * DAY, last), True

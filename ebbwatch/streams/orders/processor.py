@@ -213,7 +213,8 @@ class OrdersProcessor(Processor[Orders]):
         rate = rates.get(self.books.money.currency, 1.0) if isinstance(rates, dict) else None
         if not isinstance(code, str) or code not in CODES or not isinstance(rate, int | float) or rate <= 0:
             raise EbbwatchError("To correct the currency, run `ebbwatch customers currency CODE`.")
-        Money.of(self.setup.site, code)  # or the next start would refuse these books
+        # This raises if the settings or the model name another currency, as the worker could not then start again.
+        Money.of(self.setup.site, code)
         if code != self.books.money.currency:
             self._set_currency(code, rate)
 

@@ -1,7 +1,6 @@
 """Finding alerts in the partitions' views, and recording what people say of them."""
 
 import heapq
-import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -20,7 +19,7 @@ from ebbwatch.events.alerts import Alert, Severity
 from ebbwatch.events.controls import MARK, Control
 from ebbwatch.events.stream import MONITOR_KINDS, STREAMS
 from ebbwatch.events.texts import Texts
-from ebbwatch.events.times import to_datetime, to_ms
+from ebbwatch.events.times import now_ms, to_datetime, to_ms
 from ebbwatch.settings import Settings
 from ebbwatch.state import queries
 from ebbwatch.state.metadata import ALERTS, MARKS, OPEN_ALERTS, Metadata
@@ -184,7 +183,7 @@ class Alerts:
         if alert.kind in LOGGED_KINDS:
             details |= {"sensor_id": alert.entity, "start": alert.started_at}
             details |= {"end": alert.time} if alert.status == "resolved" else {}
-        control = Control(MARK, alert.id, time.time_ns() // 1_000_000, details)
+        control = Control(MARK, alert.id, now_ms(), details)
         return submit(self._settings, partition_id.stream, control, [partition_id.partition])
 
 

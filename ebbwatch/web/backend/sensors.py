@@ -6,6 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from ebbwatch.engine.processor import Setup
+from ebbwatch.engine.stored import partition_of
 from ebbwatch.errors import NotFoundError
 from ebbwatch.events.sensors import Sensor, SensorMap
 from ebbwatch.events.texts import Texts
@@ -31,8 +32,8 @@ class FeatureCollection(msgspec.Struct, tag=True):
 
 
 def sensor_row(store: Store, setup: Setup, sensor_id: str) -> SensorRow:
-    if partition_ids := Registry(store).partition_ids("traffic"):
-        partition_id = partition_ids[int(setup.sensors.partitions(Texts.of([sensor_id]), len(partition_ids))[0])]
+    if Registry(store).partition_ids("traffic"):
+        partition_id = partition_of(store, "traffic", sensor_id, setup.sensors)
         if text := store.lookup(partition_id, SENSORS, sensor_id):
             return msgspec.json.decode(text, type=SensorRow)
     if (place := setup.sensors.find(Texts.of([sensor_id]))[0]) >= 0:
